@@ -1,0 +1,107 @@
+"""Shapes with named axes: whether real sizes fit one, and what to send when they do not."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+Axis = int | str
+Shape = Sequence[Axis]
+Sizes = tuple[int, ...]
+
+BATCH = "batch"
+ANY = -1
+MOST_AXES = 32
+_MOST_SUGGESTIONS = 3
+_MOST_TRIES = 2000
+
+
+def spell(shape: Shape) -> str:
+    return f"[{','.join(map(str, shape))}]"
+
+
+def is_free(axis: Axis) -> bool:
+    return axis == ANY or isinstance(axis, str)
+
+
+def has_batch(shape: Shape) -> bool:
+    return bool(shape) and shape[0] == BATCH
+
+
+def fits(shape: Shape, sizes: Sizes, lengths: dict[str, int]) -> bool:
+    """Whether `sizes` fit `shape`. Axis names that `lengths` lacks are added to it."""
+    if len(shape) != len(sizes):
+        return False
+    for axis, size in zip(shape, sizes, strict=True):
+        if isinstance(axis, str):
+            if lengths.setdefault(axis, size) != size:
+                return False
+        elif axis not in (ANY, size):
+            return False
+    return True
+
+
+def fill(shape: Shape, lengths: Mapping[str, int]) -> list[Axis]:
+    """`shape` with a number for each axis whose length is known."""
+    return [lengths.get(axis, axis) if isinstance(axis, str) else axis for axis in shape]
+
+
+def suggest(shape: Shape, sizes: Sizes, lengths: Mapping[str, int]) -> list[Sizes]:
+    """Shapes that fit and would hold the same values in the same order, likeliest first."""
+    found: dict[Sizes, None] = {}
+    for guesses in (_with_ones_moved(len(shape), sizes), _regrouped(fill(shape, lengths), sizes)):
+        for guess in itertools.islice(guesses, _MOST_TRIES):
+            if fits(shape, guess, dict(lengths)):
+                found[guess] = None
+        if found:
+            break
+    return list(found)[:_MOST_SUGGESTIONS]
+
+
+def _with_ones_moved(rank: int, sizes: Sizes) -> Iterator[Sizes]:
+    if len(sizes) > rank and math.prod(sizes[: len(sizes) - rank]) == 1:
+        yield sizes[len(sizes) - rank :]
+    kept = [size for size in sizes if size != 1]
+    for places in itertools.combinations(range(rank), len(kept)):
+        at = dict(zip(places, kept, strict=True))
+        yield tuple(at.get(place, 1) for place in range(rank))
+
+
+def _regrouped(shape: Shape, sizes: Sizes) -> Iterator[Sizes]:
+    # With the same rank, the sizes are simply wrong or in another order: regrouping the values
+    # would make the request pass and the answer wrong.
+    if len(shape) == len(sizes):
+        return
+    fixed = math.prod(int(axis) for axis in shape if not is_free(axis))
+    if not fixed or math.prod(sizes) % fixed:
+        return
+    free = [place for place, axis in enumerate(shape) if is_free(axis)]
+    ones = [1 if is_free(axis) else int(axis) for axis in shape]
+    for place in free or [ANY]:
+        guess = tuple(math.prod(sizes) // fixed if i == place else n for i, n in enumerate(ones))
+        if math.prod(guess) == math.prod(sizes):
+            yield guess
+
+
+def can_reshape(shape: Shape, target: Shape) -> bool:
+    """Whether every tensor of `shape` is also one of `target`, with its free axes kept whole."""
+    ours, theirs = ([axis for axis in each if is_free(axis)] for each in (shape, target))
+    return _fixed_runs(shape) == _fixed_runs(target) and all(
+        a == b or (ANY in (a, b) and BATCH not in (a, b)) for a, b in zip(ours, theirs, strict=True)
+    )
+
+
+def reshape(sizes: Sizes, shape: Shape, target: Shape) -> Sizes:
+    """The sizes under `target` of a tensor that has `sizes` under `shape`."""
+    free = (size for axis, size in zip(shape, sizes, strict=True) if is_free(axis))
+    return tuple(next(free) if is_free(axis) else int(axis) for axis in target)
+
+
+def _fixed_runs(shape: Shape) -> list[int]:
+    """How many values lie before, between and after the free axes."""
+    runs = [1]
+    for axis in shape:
+        if is_free(axis):
+            runs.append(1)
+        else:
+            runs[-1] *= int(axis)
+    return runs

@@ -1,0 +1,1 @@
+"""The Kubernetes operator: admission, and reconciling InferenceModels into pods."""

@@ -1,0 +1,1 @@
+"""The server that runs in model pods and behind `batchyard serve`."""
