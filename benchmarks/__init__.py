@@ -1,0 +1,1 @@
+"""batchyard and a peer, timed in turn on the same models, core and load generator."""

@@ -1,0 +1,102 @@
+"""Triton with its native ONNX backend, and the search for its fastest configuration."""
+
+import signal
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from benchmarks import load, server
+from benchmarks.models import INPUT, MAX_BATCH, OUTPUT, Model, Shape
+from benchmarks.wire import Protocol
+from benchmarks.workloads import Workload
+
+NAME = "Triton"
+
+_TRIAL_SECONDS = 0.4
+
+
+@dataclass(frozen=True)
+class Settings:
+    delay_us: int | None = 0  # None turns dynamic batching off.
+    preferred_size: int = MAX_BATCH
+    instances: int = 1
+    http_threads: int = 1
+
+    def __str__(self) -> str:
+        batching = "no batching"
+        if self.delay_us is not None:
+            batching = f"delay {self.delay_us} µs, preferred size {self.preferred_size}"
+        return f"{batching}, instances {self.instances}, HTTP threads {self.http_threads}"
+
+
+@contextmanager
+def serve(program: str, settings: Settings, model: Model) -> Iterator[server.Server]:
+    with tempfile.TemporaryDirectory() as repository:
+        folder = Path(repository, model.name)
+        (folder / "1").mkdir(parents=True)
+        (folder / "1" / "model.onnx").write_bytes(model.file)
+        (folder / "config.pbtxt").write_text(_config(model, settings))
+        command = [
+            program,
+            f"--model-repository={repository}",
+            f"--http-thread-count={settings.http_threads}",
+            "--disable-auto-complete-config",  # It would turn dynamic batching back on.
+            "--allow-gpu-metrics=false",
+            "--http-address=127.0.0.1",
+            "--grpc-address=127.0.0.1",
+            "--metrics-address=127.0.0.1",
+        ]
+        # A clean exit takes Triton seconds, and it has nothing to save.
+        with server.running(NAME, command, signal.SIGKILL) as started:
+            yield started
+
+
+def tune(program: str, workload: Workload) -> Settings:
+    """Vary the batching, then the threads, then the instances, keeping the fastest of each."""
+
+    @cache
+    def rate(settings: Settings) -> float:
+        with serve(program, settings, workload.model) as started:
+            port = started.port(workload.protocol)
+            count = round(load.warm_up(workload, port) * _TRIAL_SECONDS)
+            return load.run(workload, port, count).rate
+
+    best = max(_batching_choices(workload), key=rate)
+    if workload.protocol is not Protocol.GRPC:
+        best = max((replace(best, http_threads=count) for count in (1, 2, 8)), key=rate)
+    return max((replace(best, instances=count) for count in (1, 2)), key=rate)
+
+
+def _batching_choices(workload: Workload) -> list[Settings]:
+    choices = [Settings(delay_us=None), Settings()]
+    if workload.callers > 1:
+        # Triton waits out the delay unless a preferred size is reached, so the sizes to try
+        # are those that the callers of one shape can fill.
+        alike = workload.callers // len(workload.tensors)
+        choices += [Settings(delay, size) for delay in (200, 5000) for size in (alike, alike // 2)]
+    return choices
+
+
+def _config(model: Model, settings: Settings) -> str:
+    lines = [
+        'backend: "onnxruntime"',
+        f"max_batch_size: {MAX_BATCH}",
+        f'input {{ name: "{INPUT}" data_type: TYPE_FP32 dims: {_dims(model.input_shape)} }}',
+        f'output {{ name: "{OUTPUT}" data_type: TYPE_FP32 dims: {_dims(model.output_shape)} }}',
+        f"instance_group {{ kind: KIND_CPU count: {settings.instances} }}",
+        # The default is a spinning thread for each core of the machine, and Triton has one core.
+        'parameters { key: "intra_op_thread_count" value { string_value: "1" } }',
+    ]
+    if settings.delay_us is not None:
+        lines.append(
+            f"dynamic_batching {{ max_queue_delay_microseconds: {settings.delay_us}"
+            f" preferred_batch_size: {settings.preferred_size} }}"
+        )
+    return "\n".join(lines)
+
+
+def _dims(shape: Shape) -> list[int]:
+    return [size if isinstance(size, int) else -1 for size in shape[1:]]
