@@ -1,0 +1,3 @@
+from batchyard_cli.main import app
+
+app(prog_name="batchyard")

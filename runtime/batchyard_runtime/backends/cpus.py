@@ -1,0 +1,38 @@
+"""How many cores this process may use, which in a container is far fewer than it can see."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def allowance(root: Path = Path("/")) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    # Rounded down: threads that outrun the quota are all stopped for the rest of each period.
+    return max(1, int(min([cores or 1, *_quotas(root)])))
+
+
+def threads_per_run(cores: int, instances: int) -> int:
+    """Runs share one pool, and each adds its own thread to it: together they make `cores`."""
+    return max(1, cores - instances + 1)
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    """The limits, in cores, of this process's cgroup and of each one above it."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        below = Path(group.lstrip("/"))
+        for each in (below, *below.parents):
+            folder = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / each
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            match " ".join(_read(folder / name) for name in files).split():
+                case [quota, period] if quota.isdecimal():
+                    yield int(quota) / int(period)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

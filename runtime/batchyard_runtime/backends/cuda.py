@@ -1,0 +1,41 @@
+"""Whether CUDA can start. When it cannot, ONNX Runtime only logs why, and uses the CPU."""
+
+import contextlib
+import ctypes
+import io
+
+import onnxruntime
+
+from batchyard_api.problems import FieldPath, Problem, count
+
+PROVIDER = "CUDAExecutionProvider"
+_OR_CPU = "To compute on the CPU, remove spec.gpu or pass --device cpu"
+
+
+def obstacle(gpus: int) -> Problem | None:
+    """What keeps this process from using `gpus` GPUs, if anything."""
+    if PROVIDER not in onnxruntime.get_available_providers():
+        return problem("an ONNX Runtime built without CUDA", "install onnxruntime-gpu")
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        fix = "run where NVIDIA's driver is installed; a pod may need pod.runtimeClassName: nvidia"
+        return problem(f"no NVIDIA driver ({error})", fix)
+    visible = ctypes.c_int()
+    if code := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(visible)):
+        name = ctypes.c_char_p()
+        driver.cuGetErrorName(code, ctypes.byref(name))
+        found = f"a driver that answers {(name.value or b'%d' % code).decode()}"
+        return problem(found, "check nvidia-smi and CUDA_VISIBLE_DEVICES")
+    if visible.value < gpus:
+        return problem(f"{count(visible.value, 'GPU')} for gpu.count {gpus}", "lower gpu.count")
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        onnxruntime.preload_dlls()
+    if missing := [line for line in printed.getvalue().splitlines() if line.startswith("Failed")]:
+        fix = "use the cuda image, or install batchyard with its cuda extra"
+        return problem(f"that CUDA's libraries are missing ({missing[0]})", fix)
+    return None
+
+
+def problem(found: str, fix: str, path: FieldPath = ("spec", "gpu")) -> Problem:
+    return Problem(path, found, f"a GPU on which {PROVIDER} starts", f"{fix}. {_OR_CPU}")

@@ -1,0 +1,90 @@
+"""Gathers an ONNX model's files and checks them against its spec, without loading the weights."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from batchyard_api import locations, signature
+from batchyard_api.problems import Problem, show
+from batchyard_api.resource import Spec
+from batchyard_runtime.backends import onnx_graph, onnx_outline
+from batchyard_runtime.errors import LoadError
+from batchyard_runtime.storage import Folder
+
+URI = ("spec", "source", "uri")
+
+
+@dataclass(frozen=True)
+class OnnxFiles:
+    path: Path
+    weights: dict[str, Path]
+    """External data files, by the path that the graph gives them."""
+    outline: onnx.ModelProto
+    has_zipmap: bool
+    labels: dict[str, list[str]]
+    """Class names, by output."""
+
+
+def gather(spec: Spec, folder: Folder) -> OnnxFiles:
+    """Raises a LoadError with every problem that it finds."""
+    path = folder.model()
+    try:
+        outline = onnx_outline.load(path)
+        if not outline.graph.output:
+            raise DecodeError("it has no graph")
+        sizes = onnx_graph.external_files(outline)
+    except (DecodeError, ValueError) as error:
+        raise LoadError(_not_onnx(folder, path, error)) from None
+    has_zipmap = onnx_graph.drop_zipmaps(outline.graph)
+    problems = signature.compare(spec, onnx_graph.signature(outline))
+    weights, labels = {}, {}
+    # Weights can take long to fetch, and a spec that contradicts the graph needs none of them.
+    for name, size in sizes.items() if not problems else []:
+        try:
+            weights[name] = _weights(folder, name, size)
+        except LoadError as error:
+            problems += error.problems
+    for index, tensor in enumerate(spec.outputs):
+        try:
+            if tensor.labels:
+                labels[tensor.name] = _labels(folder, tensor.labels, index)
+        except LoadError as error:
+            problems += error.problems
+    if problems:
+        raise LoadError(*problems)
+    return OnnxFiles(path, weights, outline, has_zipmap, labels)
+
+
+def _not_onnx(folder: Folder, path: Path, error: Exception) -> Problem:
+    with path.open("rb") as file:
+        start = file.read(64).lstrip().lower()
+    fix = "export or upload it again"
+    if start.startswith(b"version https://git-lfs"):
+        fix = "it is a Git LFS pointer: run `git lfs pull`"
+    elif start.startswith((b"<!doctype", b"<html")):
+        fix = "it is a web page: use the link that downloads the file itself"
+    found = f"{show(str(folder.location))}, which is not a valid ONNX model ({error})"
+    return Problem(URI, found, "an ONNX file", fix)
+
+
+def _weights(folder: Folder, name: str, size: int) -> Path:
+    expected = f"{show(name)} beside the model file, which keeps {size} bytes of weights in it"
+    if not locations.stays_inside(name):
+        found = f"a model whose weights are in {show(name)}, outside its folder"
+        raise LoadError(Problem(URI, found, "weights beside the model file", "export it again"))
+    path = folder.beside(name, URI, expected)
+    if (actual := path.stat().st_size) < size:
+        found = f"only {actual} bytes in {show(name)}"
+        raise LoadError(Problem(URI, found, expected, "it was cut short: copy it again"))
+    return path
+
+
+def _labels(folder: Folder, name: str, index: int) -> list[str]:
+    field, expected = ("spec", "outputs", index, "labels"), "a text file with one class name a line"
+    try:
+        return folder.beside(name, field, expected).read_text("utf-8-sig").split("\n")
+    except UnicodeDecodeError as error:
+        found = f"that byte {error.start} of {show(name)} is not UTF-8"
+        raise LoadError(Problem(field, found, expected, "save it as UTF-8")) from None

@@ -1,0 +1,182 @@
+"""Runs an ONNX model with ONNX Runtime, on the CPU or on GPUs."""
+
+import ctypes
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+from onnxruntime.capi import onnxruntime_pybind11_state as native
+
+from batchyard_api.problems import Problem, printable, show
+from batchyard_api.resource import Spec
+from batchyard_runtime import storage
+from batchyard_runtime.backends import cpus, cuda, onnx_graph
+from batchyard_runtime.backends.onnx_files import URI, OnnxFiles
+from batchyard_runtime.errors import InternalError, LoadError, RefusedByModelError, ServingError
+from batchyard_runtime.settings import Storage
+from batchyard_runtime.tensors import DTYPES, Array
+
+log = logging.getLogger(__name__)
+
+_CPU = "CPUExecutionProvider"
+_BF16, _BYTES = DTYPES["BF16"], DTYPES["BYTES"]
+_FATAL_ONLY = 4
+# TensorFloat-32, which CUDA uses for FP32 by default, has the precision of FP16.
+_CUDA_NOISE = 0.01
+_RUN_ERRORS = (native.InvalidArgument, native.Fail, native.RuntimeException, native.EPFail)
+_NOT_THE_REQUESTS_FAULT = re.compile(
+    r"Failed to allocate|bad_alloc|out of memory|Available memory of|CUDA (failure|error)"
+    r"|(CUBLAS|CUDNN)\w* failure(?!.*(BAD_PARAM|NOT_SUPPORTED))"
+)
+# Where in ONNX Runtime's source an error was raised, and the C++ signature that follows.
+_ORIGIN = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h|cu):\d+ [^(]*\(.*?\)(?: const)? "
+)
+
+
+class OnnxBackend:
+    def __init__(self, spec: Spec, files: OnnxFiles, gpus: int, cache: Storage) -> None:
+        """With `gpus` above 0, either all of them compute or this raises a LoadError."""
+        self.gpus = gpus
+        self.provider = cuda.PROVIDER if gpus else _CPU
+        self.steady = not gpus and onnx_graph.is_steady(files.outline)
+        self.noise = max(onnx_graph.noise(files.outline), _CUDA_NOISE if gpus else 0)
+        self.threads = spec.onnx.threads or cpus.threads_per_run(
+            cpus.allowance(), spec.instance_count
+        )
+        datatypes = {tensor.datatype for tensor in (*spec.inputs, *spec.outputs)}
+        self._converts = not datatypes.isdisjoint({"BYTES", "BF16"})
+        # Strings cannot be bound, and only ever live on the CPU.
+        self._binds = bool(gpus) and "BYTES" not in datatypes
+        self._quiet = ort.RunOptions()
+        self._quiet.log_severity_level = _FATAL_ONLY  # a failure goes to its caller instead
+        path = storage.side_by_side(files.path, files.weights, cache)
+        # One session for each device: instances share its weights and its threads.
+        self._sessions = [self._open(spec, files, path, device) for device in range(gpus or 1)]
+
+    def run(
+        self, inputs: Mapping[str, Array], outputs: Sequence[str], instance: int
+    ) -> list[Array]:
+        session = self._sessions[instance % len(self._sessions)]
+        try:
+            if self._binds:
+                return self._run_bound(session, inputs, outputs)
+            if not self._converts:
+                arrays: list[Array] = session.run(outputs, inputs, self._quiet)
+                return arrays
+            return self._run_converted(session, inputs, outputs)
+        except _RUN_ERRORS as error:
+            raise _explain(error) from None
+
+    def _run_bound(
+        self, session: Any, inputs: Mapping[str, Array], outputs: Sequence[str]
+    ) -> list[Array]:
+        binding = session.io_binding()
+        values = {name: _to_value(array) for name, array in inputs.items()}
+        try:
+            for name, value in values.items():
+                binding.bind_ortvalue_input(name, value)
+            for name in outputs:
+                binding.bind_output(name, "cpu")
+            session.run_with_iobinding(binding, self._quiet)
+        except RuntimeError as error:  # the binding's calls have no exception types of their own
+            raise _explain(error) from None
+        return [_from_value(value) for value in binding.get_outputs()]
+
+    def _run_converted(
+        self, session: Any, inputs: Mapping[str, Array], outputs: Sequence[str]
+    ) -> list[Array]:
+        if all(array.dtype != _BYTES for array in inputs.values()):
+            values = {name: _to_value(array) for name, array in inputs.items()}
+            return list(map(_from_value, session.run_with_ort_values(outputs, values, self._quiet)))
+        feed = {
+            name: _to_text(name, array) if array.dtype == _BYTES else _to_value(array)
+            for name, array in inputs.items()
+        }
+        return list(map(_from_text, session.run(outputs, feed, self._quiet)))
+
+    def _open(self, spec: Spec, files: OnnxFiles, path: Path, device: int) -> Any:
+        options = ort.SessionOptions()
+        # Left at 0, it makes a thread for each core of the host and pins them, cpuset or not.
+        options.intra_op_num_threads = self.threads
+        options.inter_op_num_threads = 1
+        options.log_severity_level = _FATAL_ONLY
+        # Threads that spin between runs take the CPU quota from the event loop.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        source: str | bytes = str(path)
+        if files.has_zipmap:
+            model = onnx.load(path, format="protobuf", load_external_data=False)
+            onnx_graph.drop_zipmaps(model.graph)
+            if all(opset.domain not in ("", "ai.onnx") for opset in model.opset_import):
+                model.opset_import.add(domain="", version=13)
+            source = model.SerializeToString()
+            folder = str(path.resolve().parent)
+            options.add_session_config_entry(
+                "session.model_external_initializers_file_folder_path", folder
+            )
+        chosen = {
+            name: str(int(value) if isinstance(value, bool) else value)
+            for name, value in spec.onnx.provider_options.items()
+        }
+        provider = (cuda.PROVIDER, {**chosen, "device_id": str(device)}) if self.gpus else _CPU
+        try:
+            session = ort.InferenceSession(source, options, [provider], enable_fallback=False)
+        except Exception as error:  # ONNX Runtime's exceptions share no base class
+            fix = "export the model again, with operators and an opset that this version has"
+            if self.gpus:
+                fix = f"check the GPU's free memory and onnx.providerOptions; or {fix}"
+            expected = f"a model that ONNX Runtime {ort.__version__} loads with {self.provider}"
+            raise LoadError(Problem(URI, f"the error: {_plain(error)}", expected, fix)) from None
+        if session.get_providers()[0] != self.provider:
+            found = "that ONNX Runtime could not start CUDA, and would have used the CPU"
+            raise LoadError(cuda.problem(found, "see the log for its reason"))
+        return session
+
+
+def _plain(error: Exception) -> str:
+    return printable(" ".join(_ORIGIN.sub("", str(error)[:4000]).split()))
+
+
+def _explain(error: Exception) -> ServingError:
+    # The graph loaded, so when one of its operators fails, the request's values or lengths did it.
+    if isinstance(error, native.EPFail) or _NOT_THE_REQUESTS_FAULT.search(str(error)):
+        log.error("a run failed: %s", _plain(error))
+        return InternalError(f"the model failed: {_plain(error)}")
+    return RefusedByModelError(f"the model cannot compute with these inputs: {_plain(error)}")
+
+
+def _to_value(array: Array) -> Any:
+    if array.dtype == _BF16:
+        bits = array.view(np.uint16)
+        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, onnx.TensorProto.BFLOAT16)
+    return ort.OrtValue.ortvalue_from_numpy(array)
+
+
+def _from_value(value: Any) -> Array:
+    if value.element_type() != onnx.TensorProto.BFLOAT16:
+        return _from_text(value.numpy())
+    # ONNX Runtime has no NumPy type for BF16.
+    raw = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    return np.frombuffer(raw, _BF16).reshape(value.shape())
+
+
+def _to_text(name: str, array: Array) -> Array:
+    # Given bytes, ONNX Runtime would hand the model their repr: "b'...'".
+    try:
+        return np.array([element.decode() for element in array.flat], object).reshape(array.shape)
+    except UnicodeDecodeError as error:
+        raise RefusedByModelError(
+            f"input {show(name)} has a string that is not UTF-8 at its byte {error.start}: an ONNX "
+            "model's strings are text, so send other bytes as UINT8"
+        ) from None
+
+
+def _from_text(array: Array) -> Array:
+    if array.dtype != _BYTES:
+        return array
+    return np.array([element.encode() for element in array.flat], object).reshape(array.shape)

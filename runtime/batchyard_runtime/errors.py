@@ -1,0 +1,71 @@
+"""What can go wrong. An error that a caller sees carries its own HTTP and gRPC status."""
+
+import logging
+
+from batchyard_api.problems import Problem
+
+log = logging.getLogger(__name__)
+
+
+class ServingError(Exception):
+    http_status: int
+    grpc_status: str
+    reason = "OTHER"
+    """The label on `nv_inference_request_failure`."""
+
+
+class BadRequestError(ServingError):
+    http_status, grpc_status = 400, "INVALID_ARGUMENT"
+
+
+class RefusedByModelError(BadRequestError):
+    """The request fits the spec, but the model cannot compute with its values."""
+
+    reason = "BACKEND"
+
+
+class NotFoundError(ServingError):
+    http_status, grpc_status = 404, "NOT_FOUND"
+
+
+class TooLargeError(ServingError):
+    http_status, grpc_status = 413, "RESOURCE_EXHAUSTED"
+
+
+class UnknownEncodingError(ServingError):
+    http_status, grpc_status = 415, "INVALID_ARGUMENT"
+
+
+class UnavailableError(ServingError):
+    """The same request may succeed later, or on another pod."""
+
+    http_status, grpc_status, reason = 503, "UNAVAILABLE", "REJECTED"
+
+
+class AbandonedError(ServingError):
+    http_status, grpc_status, reason = 400, "CANCELLED", "CANCELED"
+
+
+class InternalError(ServingError):
+    http_status, grpc_status, reason = 500, "INTERNAL", "BACKEND"
+
+
+class BadOutputError(InternalError):
+    """The model returned something other than what the spec promises."""
+
+
+def for_caller(error: Exception) -> ServingError:
+    """`error` as a caller may see it. An unexpected one goes to the log, with its traceback."""
+    if isinstance(error, ServingError):
+        # The traceback's frames hold the request's tensors.
+        return error.with_traceback(None)
+    log.error("a request failed unexpectedly", exc_info=error)
+    return InternalError(f"the server failed with {type(error).__name__}; see its log")
+
+
+class LoadError(Exception):
+    """A model cannot be served. The problems' words end up in the InferenceModel's status."""
+
+    def __init__(self, *problems: Problem) -> None:
+        super().__init__("\n".join(map(str, problems)))
+        self.problems = list(problems)

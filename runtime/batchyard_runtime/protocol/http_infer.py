@@ -1,0 +1,253 @@
+"""The body of an HTTP inference request and of its reply: JSON, then any binary tensors."""
+
+import math
+from codecs import BOM_UTF8
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from batchyard_api import shapes
+from batchyard_api.problems import count, printable, show
+from batchyard_runtime import tensors
+from batchyard_runtime.errors import BadRequestError
+from batchyard_runtime.layout import Slot
+from batchyard_runtime.memo import Memo
+from batchyard_runtime.model import Model
+from batchyard_runtime.protocol import json_tensors, outputs
+from batchyard_runtime.protocol.outputs import Wanted
+from batchyard_runtime.scheduling.request import Call
+from batchyard_runtime.tensors import DTYPES, Array, Buffer, Data
+
+LENGTH_HEADER = "Inference-Header-Content-Length"
+_LONGEST_REMEMBERED = 4096
+_MOST_REPLY_SHAPES = 16
+_WORTH_NOT_COPYING = 16384
+_EXAMPLE = '{"inputs": [{"name": ..., "datatype": ..., "shape": [...], "data": [...]}]}'
+
+
+class _TensorParameters(Struct, frozen=True, gc=False):
+    binary_data_size: int | None = None
+    binary_data: bool | None = None
+    classification: int = 0
+    shared_memory_region: str | None = None
+
+
+class _Parameters(Struct, frozen=True, gc=False):
+    binary_data_output: bool = False
+    priority: int = 0
+    timeout: int = 0
+
+
+class _Input(Struct, gc=False):
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    parameters: _TensorParameters | None = None
+    data: Raw = Raw()
+
+
+class _Output(Struct, frozen=True, gc=False):
+    name: str
+    parameters: _TensorParameters | None = None
+
+
+class _Envelope(Struct, gc=False):
+    inputs: list[_Input]
+    outputs: tuple[_Output, ...] | None = None
+    parameters: _Parameters | None = None
+    id: str | None = None
+
+
+_decode_envelope = msgspec.json.Decoder(_Envelope).decode
+_NO_PARAMETERS = _TensorParameters()
+
+
+@dataclass(slots=True)
+class Plan:
+    """How to read the values of like requests, and how to write their replies."""
+
+    call: Call
+    parts: list[tuple[Slot, int, int]]
+    """Each input, with its bytes' range after the JSON; -1 if its values are in the JSON."""
+    binary_size: int
+    only_slices: bool
+    """Whether every input is binary, with nothing in its bytes to check."""
+    wanted: list[tuple[Wanted, bool]]
+    """Each output, and whether it is to be binary."""
+    opening: bytes
+    fixed_reply: bool
+    """Whether a reply's JSON follows from the shapes of the outputs alone."""
+    replies: dict[tuple[shapes.Sizes, ...], bytes] = field(default_factory=dict)
+
+
+class Reader:
+    """Reads one model's requests."""
+
+    def __init__(self, model: Model, max_depth: int) -> None:
+        self._model, self._max_depth = model, max_depth
+        self._by_text = Memo[bytes, Plan]()
+        self._by_meaning = Memo[tuple[Any, ...], Plan]()
+
+    def read(self, body: bytes, json_length: int | None) -> tuple[Plan, str | None, list[Data]]:
+        """The request's plan, id and values. `json_length` is the length header's value."""
+        split = len(body) if json_length is None else json_length
+        text, envelope = body[:split], None
+        plan = self._by_text.get(text) if json_length else None
+        if plan is None:
+            if json_length == 0:
+                return self._bare(body)
+            envelope = self._envelope(text, split, len(body))
+            plan = self._plan(envelope)
+            if plan.only_slices and not envelope.id and split <= _LONGEST_REMEMBERED:
+                self._by_text.keep(text, plan)
+        if len(body) - split != plan.binary_size:
+            raise BadRequestError(
+                f"the inputs' binary_data_size add up to {plan.binary_size} bytes, but "
+                f"{len(body) - split} follow the JSON, whose length is given by {LENGTH_HEADER}"
+            )
+        view = body if plan.binary_size < _WORTH_NOT_COPYING else memoryview(body)
+        data: list[Data] = []
+        for slot, start, stop in plan.parts:
+            if plan.only_slices:
+                data.append(view[split + start : split + stop])
+            elif start >= 0:
+                data.append(slot.from_raw(view[split + start : split + stop]))
+            else:
+                assert envelope
+                data.append(json_tensors.decode(bytes(envelope.inputs[slot.position].data), slot))
+        return plan, envelope.id if envelope else None, data
+
+    def _envelope(self, text: bytes, split: int, total: int) -> _Envelope:
+        if split > total:
+            raise BadRequestError(
+                f"{LENGTH_HEADER} is {split}, but the body has only {total} bytes"
+            )
+        json_tensors.check_depth(text, self._max_depth)
+        try:
+            try:
+                return _decode_envelope(text)
+            except msgspec.ValidationError:
+                raise
+            except msgspec.DecodeError:
+                return _decode_envelope(json_tensors.with_stand_ins(text.removeprefix(BOM_UTF8)))
+        except msgspec.ValidationError as error:
+            fault = f"the request is not of the protocol's form: {printable(str(error)[:300])}"
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            fault = f"the request is not valid JSON in UTF-8: {error}"
+            if "trailing characters" in fault:
+                fault += f"; if tensors follow it, give its length in the header {LENGTH_HEADER}"
+        raise BadRequestError(f"{fault}. Send {_EXAMPLE}")
+
+    def _plan(self, envelope: _Envelope) -> Plan:
+        meaning: list[object] = [envelope.outputs, envelope.parameters]
+        for each in envelope.inputs:
+            meaning += each.name, each.datatype, each.shape, each.parameters, not each.data
+        key = tuple(meaning)
+        return self._by_meaning.get(key) or self._by_meaning.keep(key, self._new_plan(envelope))
+
+    def _new_plan(self, envelope: _Envelope) -> Plan:
+        model, parameters = self._model, envelope.parameters or _Parameters()
+        asked = {each.name: each.parameters or _NO_PARAMETERS for each in envelope.outputs or ()}
+        sent = [each.parameters or _NO_PARAMETERS for each in envelope.inputs]
+        if any(each.shared_memory_region is not None for each in (*sent, *asked.values())):
+            raise BadRequestError(outputs.NO_SHARED_MEMORY)
+        call = model.call(
+            tuple((each.name, each.datatype, each.shape) for each in envelope.inputs),
+            [each.name for each in envelope.outputs or ()],
+            parameters.priority,
+            parameters.timeout,
+        )
+        ranges, binary_size = [], 0
+        for each, given in zip(envelope.inputs, sent, strict=True):
+            size = given.binary_data_size
+            if (size is None) == (not each.data) or (size or 0) < 0:
+                raise BadRequestError(
+                    f'input {show(each.name)} needs exactly one of "data" and the parameter '
+                    '"binary_data_size", a number of bytes'
+                )
+            ranges.append((-1, -1) if size is None else (binary_size, binary_size + size))
+            binary_size += size or 0
+        parts = [(slot, *ranges[slot.position]) for slot in call.layout.slots]
+        for slot, start, stop in parts:
+            if start >= 0:
+                slot.check_size(stop - start)
+        wanted = []
+        for name in call.outputs:
+            given = asked.get(name, _NO_PARAMETERS)
+            binary = (
+                parameters.binary_data_output if given.binary_data is None else given.binary_data
+            )
+            wanted.append((outputs.wanted(model, name, given.classification), binary))
+        return Plan(
+            call,
+            parts,
+            binary_size,
+            only_slices=all(start >= 0 and slot.takes_any_bytes for slot, start, _ in parts),
+            wanted=wanted,
+            opening=msgspec.json.encode({"model_name": model.name, "model_version": model.version})[
+                :-1
+            ],
+            fixed_reply=all(binary and each.datatype != "BYTES" for each, binary in wanted),
+        )
+
+    def _bare(self, body: bytes) -> tuple[Plan, None, list[Data]]:
+        """With a length header of 0, the body is the one row of the model's one input."""
+        inputs = self._model.spec.inputs
+        tensor = inputs[0]
+        shape = shapes.fill(tensor.shape, {shapes.BATCH: 1})
+        free = sum(map(shapes.is_free, shape))
+        if len(inputs) > 1 or free > 1:
+            raise BadRequestError(
+                f"{LENGTH_HEADER}: 0 suits a model with one input and at most one free axis, but "
+                f"this one has {count(len(inputs), 'input')}, the first of shape "
+                f"{shapes.spell(tensor.shape)}: send a JSON header"
+            )
+        if tensor.datatype == "BYTES":
+            body, values = len(body).to_bytes(4, "little") + body, 1
+        else:
+            values = len(body) // DTYPES[tensor.datatype].itemsize
+        length = values // math.prod(int(axis) for axis in shape if not shapes.is_free(axis))
+        sizes = tuple(length if shapes.is_free(axis) else int(axis) for axis in shape)
+        only = _Input(tensor.name, tensor.datatype, sizes, _TensorParameters(len(body)))
+        plan = self._plan(_Envelope([only], parameters=_Parameters(binary_data_output=True)))
+        return plan, None, [plan.parts[0][0].from_raw(body)]
+
+
+def write(plan: Plan, request_id: str | None, arrays: list[Array]) -> tuple[bytes, list[Buffer]]:
+    """A reply's JSON, and the binary tensors that follow it."""
+    if plan.fixed_reply:
+        sizes, raw = [], []
+        for array in arrays:
+            sizes.append(array.shape)
+            raw.append(tensors.to_raw(array))
+        described = plan.replies.get(key := tuple(sizes))
+        if described is None:
+            described = _describe(plan, arrays)[0]
+            if len(plan.replies) < _MOST_REPLY_SHAPES:
+                plan.replies[key] = described
+    else:
+        described, raw = _describe(plan, arrays)
+    if request_id:
+        return b'%b,"id":%b%b' % (plan.opening, msgspec.json.encode(request_id), described), raw
+    return plan.opening + described, raw
+
+
+def _describe(plan: Plan, arrays: list[Array]) -> tuple[bytes, list[Buffer]]:
+    entries, raw = [], []
+    for (wanted, binary), array in zip(plan.wanted, arrays, strict=True):
+        if wanted.classes:
+            array = wanted.best_classes(array)
+        entry: dict[str, object] = {
+            "name": wanted.name,
+            "datatype": wanted.datatype,
+            "shape": array.shape,
+        }
+        if binary:
+            raw.append(tensors.to_raw(array))
+            entry["parameters"] = {"binary_data_size": len(raw[-1])}
+        else:
+            entry["data"] = Raw(json_tensors.encode(array, wanted.name))
+        entries.append(entry)
+    return b',"outputs":%b}' % msgspec.json.encode(entries), raw

@@ -1,0 +1,108 @@
+"""The HTTP routes other than inference."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+from urllib.parse import unquote
+
+import msgspec
+
+from batchyard_api.problems import show
+from batchyard_runtime import metrics
+from batchyard_runtime.catalog import Catalog
+from batchyard_runtime.errors import BadRequestError, NotFoundError, ServingError
+from batchyard_runtime.protocol import descriptions
+
+JSON = b"application/json"
+_MODEL = r"/v2/models/(?P<name>[^/]+)(?:/versions/(?P<version>[^/]+))?"
+_UNSUPPORTED = re.compile(
+    r"/v2/(?:(?:system|cuda)sharedmemory/.*|logging|(?:models/.+/)?trace/setting"
+    r"|repository/models/.+/(?:un)?load|models/.+/generate(?:_stream)?)"
+)
+
+
+class Reply(NamedTuple):
+    status: int
+    body: bytes = b""
+    content_type: bytes = JSON
+    headers: bytes = b""
+
+
+Handler = Callable[[Catalog, str, str, bytes], Reply]
+"""Takes a model's name and version, where the route has them, and the request's body."""
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    handler: Handler | None
+    """None for inference, which is not answered at once."""
+    name: str = ""
+    version: str = ""
+
+
+class _IndexRequest(msgspec.Struct):
+    ready: bool = False
+
+
+def error_reply(error: ServingError) -> Reply:
+    return Reply(error.http_status, msgspec.json.encode({"error": str(error)}))
+
+
+def _health(ready: bool) -> Reply:
+    return Reply(200 if ready else 400)
+
+
+def _described(describe: Callable[[Catalog, str, str], object]) -> Handler:
+    return lambda catalog, name, version, _: Reply(
+        200, msgspec.json.encode(describe(catalog, name, version))
+    )
+
+
+def _index(catalog: Catalog, name: str, version: str, body: bytes) -> Reply:
+    try:
+        only_ready = msgspec.json.decode(body.strip() or b"{}", type=_IndexRequest).ready
+    except (ValueError, RecursionError):
+        raise BadRequestError('the body is not understood: send none, or {"ready": true}') from None
+    return Reply(200, msgspec.json.encode(descriptions.index(catalog, only_ready=only_ready)))
+
+
+Table = list[tuple[str, str, Handler | None]]
+
+INFERENCE: Table = [
+    ("POST", f"{_MODEL}/infer", None),
+    ("GET", "/v2/health/live", lambda *_: _health(True)),
+    ("GET", "/v2/health/ready", lambda catalog, *_: _health(catalog.ready)),
+    ("GET", f"{_MODEL}/ready", lambda catalog, name, at, _: _health(catalog.is_ready(name, at))),
+    ("GET", "/v2", _described(lambda *_: descriptions.server())),
+    ("GET", "/v2/models/stats", _described(descriptions.statistics)),
+    ("GET", f"{_MODEL}/stats", _described(descriptions.statistics)),
+    ("GET", f"{_MODEL}/config", _described(descriptions.config)),
+    ("GET", _MODEL, _described(descriptions.metadata)),
+    ("POST", "/v2/repository/index", _index),
+]
+METRICS: Table = [
+    (
+        "GET",
+        "/metrics",
+        lambda catalog, *_: Reply(200, metrics.render(catalog), metrics.CONTENT_TYPE),
+    )
+]
+
+
+def route(table: Table, method: str, path: str) -> Route:
+    for allowed, pattern, handler in table:
+        if match := re.fullmatch(pattern + "/?", path):
+            if allowed == ("GET" if method == "HEAD" else method):
+                return Route(handler, **{k: unquote(v) for k, v in match.groupdict("").items()})
+            body = msgspec.json.encode({"error": f"{show(path)} takes {allowed}, not {method}"})
+            return _always(Reply(405, body, headers=b"Allow: %b\r\n" % allowed.encode()))
+    if table is INFERENCE and _UNSUPPORTED.fullmatch(path):
+        return _always(error_reply(BadRequestError(f"batchyard does not support {show(path)}")))
+    known = "/v2/models/NAME/infer, or /v2/models/NAME for its tensors"
+    message = f"there is nothing at {show(path)}: try {known if table is INFERENCE else '/metrics'}"
+    return _always(error_reply(NotFoundError(message)))
+
+
+def _always(reply: Reply) -> Route:
+    return Route(lambda *_: reply)

@@ -1,0 +1,212 @@
+"""A tensor's values as a JSON array, in both directions. No value is wrapped, cut or guessed."""
+
+import itertools
+import json
+import math
+import operator
+import re
+import struct
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from batchyard_api import datatypes
+from batchyard_api.problems import show
+from batchyard_api.shapes import spell
+from batchyard_runtime.errors import BadRequestError
+from batchyard_runtime.layout import Slot
+from batchyard_runtime.tensors import DTYPES, Array, Data
+
+# Long arrays are handled in pieces, so that their values are never all Python objects at once.
+_PIECE_BYTES = 65536
+_PIECE_VALUES = 8192
+
+_STRING = rb'"(?:[^"\\]++|\\.)*+"?'
+_STRINGS = re.compile(_STRING, re.DOTALL)
+_STRING_OR_NOT_FINITE = re.compile(_STRING + rb"|-?Infinity|NaN", re.DOTALL)
+_STAND_INS = {word: b'{"not finite":"%b"}' % word for word in (b"NaN", b"Infinity", b"-Infinity")}
+_ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_ALL_BUT_SKELETON = bytes(set(range(256)) - set(b"[],"))
+_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+
+_FLOATS, _INTEGERS = msgspec.json.Decoder(list[float]), msgspec.json.Decoder(list[int])
+_READERS: dict[str, tuple[msgspec.json.Decoder[Any], str]] = {
+    "BOOL": (msgspec.json.Decoder(list[bool]), "?"),
+    **{
+        name: (_INTEGERS, code)
+        for name, code in zip(datatypes.INTEGER_RANGES, "BHIQbhiq", strict=True)
+    },
+    "FP16": (_FLOATS, "e"),
+    "BF16": (_FLOATS, "f"),
+    "FP32": (_FLOATS, "f"),
+    "FP64": (_FLOATS, "d"),
+}
+
+
+def check_depth(text: bytes, deepest: int) -> None:
+    if text.count(b"[") + text.count(b"{") > deepest:
+        steps = _STRINGS.sub(b"", text).translate(_DEPTH_STEPS, _ALL_BUT_BRACKETS)
+        if np.frombuffer(steps, np.int8).cumsum(dtype=np.int32).max(initial=0) > deepest:
+            raise BadRequestError(f"the JSON is nested more than {deepest} deep: flatten it")
+
+
+def with_stand_ins(text: bytes) -> bytes:
+    """`text` with its bare NaN and Infinity, which Triton's clients write, made valid JSON."""
+    return _STRING_OR_NOT_FINITE.sub(lambda match: _STAND_INS.get(match[0], match[0]), text)
+
+
+def decode(text: bytes, slot: Slot) -> Data:
+    """`text` is one valid JSON value."""
+    if slot.dtype.hasobject:
+        return _strings(text, slot)
+    if text.count(b"[") != 1:
+        text = _flattened(text, slot)
+    if len(text) <= _PIECE_BYTES or b'"' in text.replace(b'"not finite":"', b"").replace(
+        b'"}', b""
+    ):
+        raw = _numbers(text, slot, 0)
+    else:
+        pieces, start, done = [], 1, 0
+        while start < len(text):
+            stop = text.find(b",", start + _PIECE_BYTES)
+            stop = len(text) - 1 if stop < 0 else stop
+            pieces.append(_numbers(b"[%b]" % text[start:stop], slot, done))
+            start, done = stop + 1, done + len(pieces[-1]) // slot.dtype.itemsize
+        raw = b"".join(pieces)
+    if len(raw) != slot.count * slot.dtype.itemsize:
+        slot.check_count(len(raw) // slot.dtype.itemsize)
+    return raw
+
+
+def _numbers(text: bytes, slot: Slot, before: int) -> bytes:
+    datatype = slot.tensor.datatype
+    reader, code = _READERS[datatype]
+    try:
+        try:
+            values = reader.decode(text)
+        except msgspec.DecodeError:
+            values = _checked_one_by_one(text, slot, before)
+        raw = struct.pack(f"<{len(values)}{code}", *values)
+    except (struct.error, OverflowError):
+        _checked_one_by_one(text, slot, before)
+        raise
+    if datatype != "BF16":
+        return raw
+    wide = np.frombuffer(raw, np.float32)
+    with np.errstate(all="ignore"):
+        narrow = wide.astype(DTYPES["BF16"])
+    if (np.isinf(narrow) != np.isinf(wide)).any():
+        _checked_one_by_one(text, slot, before)
+    return narrow.tobytes()
+
+
+def _checked_one_by_one(text: bytes, slot: Slot, before: int) -> list[Any]:
+    """The slow way, which reads NaN and Infinity, and names the first value that does not fit."""
+    datatype = slot.tensor.datatype
+    try:
+        values: list[Any] = json.loads(text)
+    except ValueError:
+        raise _bad_value(slot, "something that is not a number") from None
+    for index, value in enumerate(values):
+        word = value.get("not finite") if isinstance(value, dict) else None
+        not_finite = word in ("NaN", "Infinity", "-Infinity")
+        if not_finite and datatype in datatypes.LARGEST_FLOATS:
+            values[index] = float(str(word))
+        elif not datatypes.holds(datatype, value) or (datatype == "BOOL" and type(value) is int):
+            raise _bad_value(
+                slot, f"{word if not_finite else show(value)} at index {before + index}"
+            )
+    return values
+
+
+def _bad_value(slot: Slot, what: str) -> BadRequestError:
+    datatype = slot.tensor.datatype
+    return BadRequestError(
+        f"input {show(slot.tensor.name)} has {what}, which is out of range for {datatype}: "
+        f"it holds {datatypes.values_of(datatype)}"
+    )
+
+
+def _flattened(text: bytes, slot: Slot) -> bytes:
+    """Nested arrays of numbers as one flat array."""
+    skeleton = text.translate(None, _ALL_BUT_SKELETON)
+    if not text.startswith(b"["):
+        if skeleton:
+            raise _bad_value(slot, "data that is not an array")
+        return b"[%b]" % text
+    flat = text.translate(None, b"[]")
+    if not flat.strip(b", \t\r\n"):
+        return b"[]"
+    # Each level's length is read off its first array; then all the others must be like it.
+    depth = len(skeleton) - len(skeleton.lstrip(b"["))
+    model = b""
+    nesting: list[int] = []
+    for level in range(1, depth + 1):
+        extent = skeleton.find(b"]" * level) + level - (depth - level)
+        nesting.insert(0, max(1, (extent - 1) // (len(model) + 1)))
+        model = b"[%b%b]" % ((model + b",") * (nesting[0] - 1), model)
+    _check_nesting(nesting if model == skeleton else None, slot)
+    return b"[%b]" % flat
+
+
+def _check_nesting(nesting: Iterable[int] | None, slot: Slot) -> None:
+    """Arrays may group the values more or less finely than the shape does, but not against it."""
+    name, shape = show(slot.tensor.name), spell(slot.sizes)
+    if nesting is None:
+        raise BadRequestError(
+            f"input {name} has nested arrays of unequal lengths: nest them as {shape}, or send "
+            "one flat array"
+        )
+    nesting = list(nesting)
+    slot.check_count(math.prod(nesting))
+    ours, theirs = (
+        {1, *itertools.accumulate(each, operator.mul)} for each in (nesting, slot.sizes)
+    )
+    if not (ours <= theirs or theirs <= ours):
+        raise BadRequestError(
+            f"input {name} has shape {shape}, but its data is nested as {spell(nesting)}: "
+            "transpose the data, or correct the shape"
+        )
+
+
+def _strings(text: bytes, slot: Slot) -> list[bytes]:
+    try:
+        values = [msgspec.json.decode(text)]
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise _bad_value(slot, f"something that is not text ({error})") from None
+    nesting = []
+    while values and all(isinstance(value, list) for value in values):
+        if len({len(value) for value in values}) > 1:
+            _check_nesting(None, slot)
+        nesting.append(len(values[0]))
+        values = [inner for value in values for inner in value]
+    for index, value in enumerate(values):
+        if not isinstance(value, str):
+            raise _bad_value(slot, f"{show(value)} at index {index}")
+    _check_nesting(nesting, slot)
+    return [value.encode() for value in values]
+
+
+def encode(array: Array, name: str) -> bytes:
+    flat = array.ravel()
+    if len(flat) <= _PIECE_VALUES:
+        return _encoded(flat, name)
+    pieces = (flat[at : at + _PIECE_VALUES] for at in range(0, len(flat), _PIECE_VALUES))
+    return b"[%b]" % b",".join([_encoded(piece, name)[1:-1] for piece in pieces])
+
+
+def _encoded(flat: Array, name: str) -> bytes:
+    values = flat.tolist()
+    if flat.dtype.hasobject:
+        try:
+            return msgspec.json.encode([value.decode() for value in values])
+        except UnicodeDecodeError:
+            raise BadRequestError(
+                f"output {show(name)} holds bytes that are not text, which JSON cannot carry: "
+                'ask for it with the parameter "binary_data": true'
+            ) from None
+    text = msgspec.json.encode(values)
+    # msgspec writes NaN and infinity as null; Triton's clients read them bare.
+    return json.dumps(values, separators=(",", ":")).encode() if b"n" in text else text

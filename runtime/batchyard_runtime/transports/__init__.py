@@ -1,0 +1,1 @@
+"""HTTP and gRPC servers. They move bytes; the protocol gives those their meaning."""
