@@ -1,0 +1,51 @@
+"""`python -m batchyard_operator reconciler|webhook`, as the chart runs it."""
+
+import argparse
+import asyncio
+import logging
+
+from batchyard_operator import connection
+from batchyard_operator.settings import Settings
+
+
+def parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m batchyard_operator")
+    parser.add_argument("--log-level", choices=["debug", "info", "warning"], default="info")
+    roles = parser.add_subparsers(dest="role", required=True)
+
+    reconciler = roles.add_parser("reconciler", help="turn InferenceModels into pods; run one")
+    reconciler.add_argument("--port", type=int, required=True, help="for /healthz")
+    reconciler.add_argument(
+        "--settings", type=Settings.model_validate_json, required=True, help="for pods, as JSON"
+    )
+
+    webhook = roles.add_parser("webhook", help="check InferenceModels as they are applied")
+    webhook.add_argument("--port", type=int, required=True, help="for HTTPS")
+    webhook.add_argument("--namespace", required=True, help="of its Service and Secret")
+    webhook.add_argument("--name", required=True, help="of its Service, Secret and configuration")
+    return parser
+
+
+async def _run(arguments: argparse.Namespace) -> None:
+    # Each role imports only its own half.
+    async with connection.connect() as cluster:
+        if arguments.role == "reconciler":
+            from batchyard_operator import watches
+
+            await watches.run(cluster, arguments.settings, arguments.port)
+        else:
+            from batchyard_operator import webhook
+
+            await webhook.run(cluster, arguments.namespace, arguments.name, arguments.port)
+
+
+def main() -> None:
+    arguments = parser().parse_args()
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    # Libraries stay at warnings: kopf logs a line for every event that it hands over.
+    logging.getLogger("batchyard_operator").setLevel(arguments.log_level.upper())
+    asyncio.run(_run(arguments))
+
+
+if __name__ == "__main__":
+    main()

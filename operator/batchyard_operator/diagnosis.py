@@ -1,0 +1,127 @@
+"""Why a revision lacks ready pods, read from its Deployment and pods.
+
+Messages leave out what changes from one attempt to the next (restart counts, back-off times, the
+names of pods that were never made), so that status holds still while the cause does.
+"""
+
+import re
+from collections.abc import Iterator
+
+from batchyard_api.problems import printable
+from batchyard_operator import pods, render
+from batchyard_operator.objects import DEPLOYMENT, Object, condition, dig
+from batchyard_operator.observed import Observed, has_ended, is_ready
+from batchyard_operator.reasons import Finding, Reason
+
+_PULL_FAILURES = (
+    "ErrImagePull",
+    "ImagePullBackOff",
+    "ErrImageNeverPull",
+    "InvalidImageName",
+    "RegistryUnavailable",
+)
+
+
+def of_revision(observed: Observed, revision: str) -> Finding:
+    order = list(Reason)
+    return min(_findings(observed, revision), key=lambda finding: order.index(finding.reason))
+
+
+def container_status(pod: Object) -> Object:
+    statuses: list[Object] = dig(pod, "status", "containerStatuses") or []
+    return next((each for each in statuses if each["name"] == pods.CONTAINER), {})
+
+
+def _findings(observed: Observed, revision: str) -> Iterator[Finding]:
+    template = render.pod_template(observed, revision)
+    gpu = pods.gpu_resource(template) if template else None
+    deployment = observed.own(observed.ref(DEPLOYMENT, revision)) or {}
+    refusal = condition(deployment, "ReplicaFailure")
+    if refusal.get("status") == "True":
+        yield _refused(refusal.get("message", ""), gpu)
+    for pod in observed.pods_of(revision):
+        scheduled = condition(pod, "PodScheduled")
+        if has_ended(pod):
+            # Such pods linger, so they only explain a revision that has nothing else to show.
+            if dig(pod, "status", "reason") == "Evicted" and not observed.ready(revision):
+                cause = _sentence(pod["status"].get("message", "no cause was given"))
+                yield Finding(Reason.EVICTED, f"A pod was evicted: {cause}")
+        elif scheduled.get("reason") == "Unschedulable":
+            yield _unschedulable(scheduled.get("message", ""), gpu)
+        elif not is_ready(pod):
+            yield from _of_container(pod)
+    yield Finding(Reason.STARTING, "Pods are starting and loading the model.")
+
+
+def _refused(message: str, gpu: str | None) -> Finding:
+    cause = _sentence(re.sub(r'^pods "[^"]*" is forbidden: ', "", message))
+    if not cause.startswith("exceeded quota"):
+        return Finding(Reason.PODS_REFUSED, f"Kubernetes refuses to create a pod: {cause}")
+    advice = f"{cause} Raise the quota, or free some of it."
+    if gpu and f"requests.{gpu}=" in cause:
+        return Finding(Reason.WAITING_FOR_GPU, f"Waiting for a GPU ({gpu}): {advice}")
+    return Finding(Reason.QUOTA_EXCEEDED, f"A pod does not fit in the namespace: {advice}")
+
+
+def _unschedulable(message: str, gpu: str | None) -> Finding:
+    cause = _sentence(re.split(r" (?:no new claims to deallocate|preemption:)", message)[0])
+    if claim := re.search(r'persistentvolumeclaim "([^"]+)" not found', message):
+        return missing_source("PersistentVolumeClaim", claim[1])
+    if gpu and f"Insufficient {gpu}" in message:
+        advice = "Free one, or add a node that has one."
+        return Finding(Reason.WAITING_FOR_GPU, f"Waiting for a GPU ({gpu}): {cause} {advice}")
+    advice = "Check spec.resources, spec.pod.nodeSelector and spec.pod.tolerations."
+    return Finding(Reason.UNSCHEDULABLE, f"No node can take a pod: {cause} {advice}")
+
+
+def missing_source(kind: str, name: str) -> Finding:
+    message = f"{kind} {name} is not in this namespace. Create it, or correct spec.source."
+    return Finding(Reason.SOURCE_MISSING, message)
+
+
+def _of_container(pod: Object) -> Iterator[Finding]:
+    name, container = pod["metadata"]["name"], container_status(pod)
+    waiting = dig(container, "state", "waiting") or {}
+    reason, message = waiting.get("reason"), waiting.get("message", "")
+    if reason in _PULL_FAILURES:
+        cause = _sentence(re.sub(r'^Back-off pulling image "[^"]*": ErrImagePull: ', "", message))
+        advice = "Check spec.pod.image or the chart's image values, and the pull secrets."
+        yield Finding(Reason.IMAGE_PULL_FAILED, f"The image cannot be pulled: {cause} {advice}")
+    elif reason in ("CreateContainerConfigError", "CreateContainerError"):
+        if re.match(r"(secret|configmap) .* not found|couldn't find key", message):
+            advice = "Create it, or correct spec.source.secretName or spec.pod.env."
+            yield Finding(Reason.CONFIG_MISSING, f"A pod waits: {_sentence(message)} {advice}")
+        else:
+            yield Finding(Reason.PODS_REFUSED, f"The node refuses a pod: {_sentence(message)}")
+    elif container.get("started"):
+        # The startup probe passes once the model has loaded, so any earlier failure is history.
+        if dig(container, "state", "running") and not container.get("ready"):
+            yield from _unresponsive(pod, container)
+    # While the container is in back-off or loading again, its last run is the one that explains.
+    elif end := dig(container, "state", "terminated") or dig(container, "lastState", "terminated"):
+        yield _ended(name, end)
+
+
+def _unresponsive(pod: Object, container: Object) -> Iterator[Finding]:
+    # A container that has only just loaded has been unready since before it started.
+    since = condition(pod, "Ready").get("lastTransitionTime", "")
+    if since > container["state"]["running"].get("startedAt", since):
+        name = pod["metadata"]["name"]
+        message = f"Pod {name} has loaded the model but fails its readiness probe. See its log."
+        yield Finding(Reason.UNRESPONSIVE, message)
+
+
+def _ended(pod: str, end: Object) -> Finding:
+    if end.get("reason") == "OOMKilled":
+        advice = "Raise spec.resources.limits.memory, or lower batching.maxSize or instances."
+        return Finding(Reason.OUT_OF_MEMORY, f"A pod ran out of memory (OOMKilled). {advice}")
+    words = "\n".join(map(printable, end.get("message", "").strip().splitlines()))
+    if words and end["exitCode"] == 1:
+        return Finding(Reason.LOAD_FAILED, words)
+    cause = f": {_sentence(words)}" if words else "."
+    message = f"The server exited with code {end['exitCode']}{cause}"
+    return Finding(Reason.CRASHED, f"{message} See `kubectl logs --previous {pod}`.")
+
+
+def _sentence(text: str) -> str:
+    return printable(text.strip().rstrip(".,")) + "."

@@ -1,0 +1,144 @@
+"""The next writes for a model, from what is observed alone.
+
+Steps run in order and stop at the first failure. After any number of them:
+
+1. The model's Service has left a revision that has served only for one with as many available
+   pods (at least one, at most `replicas`), or because `replicas` is 0.
+2. No object of the revision that the Service selects has been deleted, if that one has served.
+3. No object that the model does not own has been written.
+4. No existing revision's pod template has changed, other than back to what it started with.
+
+When everything is as it should be, there are no steps.
+"""
+
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from batchyard_api.problems import count, printable
+from batchyard_operator import drift, names, render
+from batchyard_operator.objects import DEPLOYMENT, Object, Ref
+from batchyard_operator.observed import Observed, Target
+from batchyard_operator.settings import Settings
+
+
+class Verb(enum.Enum):
+    CREATE = "create"
+    APPLY = "update"
+    RELABEL = "label"
+    RESTORE = "restore"
+    DELETE = "delete"
+
+
+class Event(NamedTuple):
+    reason: str
+    message: str
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class Step:
+    verb: Verb
+    ref: Ref
+    body: Object
+    event: Event | None = None
+
+
+def needs(observed: Observed, target: Target | None) -> list[Ref]:
+    """Every name that a plan may create. The plan must be shown whatever has these names."""
+    revisions = filter(None, dict.fromkeys([observed.serving, target.revision if target else None]))
+    refs = [ref for revision in revisions for ref in render.refs(observed, revision, target)]
+    return [observed.service, *refs] if refs else []
+
+
+def steps(observed: Observed, target: Target | None, settings: Settings) -> list[Step]:
+    """Without a target (the spec is invalid, or its ConfigMap is gone), what serves carries on."""
+    front = _front(observed, target)
+    behind = target.revision if target and target.revision != front else None
+    planned: list[Step] = []
+    if front:
+        planned += _keep_up(observed, front, target, settings)
+        planned += _route(observed, front)
+    # Before the next revision starts, since it may need the GPUs of one that it supersedes.
+    planned += _remove_others(observed, {front, behind})
+    if behind:
+        planned += _keep_up(observed, behind, target, settings)
+    return planned
+
+
+def _front(observed: Observed, target: Target | None) -> str | None:
+    """The revision that should take the traffic now."""
+    serving = observed.serving
+    if not target:
+        return serving
+    if not serving:
+        return target.revision
+    if _is_blocked(observed, target.revision, target):
+        return serving
+    needed = min(observed.replicas, max(1, observed.ready(serving)))
+    return target.revision if observed.available(target.revision) >= needed else serving
+
+
+def _is_blocked(observed: Observed, revision: str, target: Target | None) -> bool:
+    refs = render.refs(observed, revision, target)
+    if revision != observed.serving:
+        # Pods that no caller could reach would only hold GPUs.
+        refs.append(observed.service)
+    return any(map(observed.is_foreign, refs))
+
+
+def _keep_up(
+    observed: Observed, revision: str, target: Target | None, settings: Settings
+) -> Iterator[Step]:
+    blocked = _is_blocked(observed, revision, target)
+    started = observed.ref(DEPLOYMENT, revision) in observed.objects or revision == observed.serving
+    for ref, wanted in render.revision_objects(observed, revision, target, settings).items():
+        if live := observed.own(ref):
+            event = None
+            if ref.kind == DEPLOYMENT and live["spec"]["replicas"] != observed.replicas:
+                pods = count(observed.replicas, "pod")
+                event = Event("Scaled", f"Scaled revision {revision} to {pods}.")
+            yield from _correct(ref, live, wanted, event)
+        elif ref not in observed.objects and not blocked:
+            event = _made_again(ref) if started else None
+            if ref.kind == DEPLOYMENT and not started:
+                event = Event("RevisionCreated", f"Created revision {revision}.")
+            yield Step(Verb.CREATE, ref, wanted, event)
+
+
+def _route(observed: Observed, revision: str) -> Iterator[Step]:
+    ref, wanted = observed.service, render.model_service(observed, revision)
+    if live := observed.own(ref):
+        event = None
+        if revision not in (observed.serving, observed.selected):
+            event = Event("Switched", f"{ref} now sends requests to revision {revision}.")
+        yield from _correct(ref, live, wanted, event)
+    elif ref not in observed.objects:
+        yield Step(Verb.CREATE, ref, wanted, _made_again(ref) if observed.serving else None)
+
+
+def _correct(ref: Ref, live: Object, wanted: Object, event: Event | None) -> Iterator[Step]:
+    """`event` says why the object should change, if that is for another cause than drift."""
+    labels = {"metadata": {"labels": wanted["metadata"]["labels"]}}
+    if editors := sorted({str(entry.get("manager")) for entry in drift.editors(live)}):
+        message = f"Undid changes to {ref} by {printable(', '.join(editors))}."
+        yield Step(Verb.RESTORE, ref, wanted, Event("Repaired", message, warning=True))
+        return
+    repaired = Event("Repaired", f"Undid changes to {ref}.", warning=True)
+    if "spec" in wanted and not drift.holds(live["spec"], wanted["spec"]):
+        yield Step(Verb.APPLY, ref, wanted, event or repaired)
+    elif not drift.holds(live, labels):
+        yield Step(Verb.RELABEL, ref, labels, repaired)
+
+
+def _remove_others(observed: Observed, kept: set[str | None]) -> Iterator[Step]:
+    for ref in sorted(observed.objects, key=lambda ref: (ref.kind != DEPLOYMENT, str(ref))):
+        revision = names.revision_in(ref.name, observed.name)
+        if ref != observed.service and revision not in kept and observed.own(ref):
+            event = Event("RevisionRemoved", f"Removed revision {revision}; its pods drain first.")
+            yield Step(Verb.DELETE, ref, {}, event if ref.kind == DEPLOYMENT else None)
+
+
+def _made_again(ref: Ref) -> Event:
+    return Event("Repaired", f"Created {ref} again, which had been deleted.", warning=True)

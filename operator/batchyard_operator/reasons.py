@@ -1,0 +1,44 @@
+"""Why a model is, or is not, ready."""
+
+import enum
+from dataclasses import dataclass
+
+from batchyard_api.status import READY, RECONCILING, STALLED
+
+
+class Reason(enum.Enum):
+    """Each reason's word in status, and the one condition that it makes true."""
+
+    SERVING = "Serving", READY
+    SERVING_ON_CPU = "ServingOnCPU", READY
+    SCALED_TO_ZERO = "ScaledToZero", READY
+
+    # Where pods differ, the first reason from here on is the one that is reported.
+    INVALID_SPEC = "InvalidSpec", STALLED
+    NAME_TAKEN = "NameTaken", STALLED
+    WRITE_REFUSED = "WriteRefused", STALLED
+    LOAD_FAILED = "LoadFailed", STALLED
+    OUT_OF_MEMORY = "OutOfMemory", STALLED
+    CRASHED = "Crashed", STALLED
+    IMAGE_PULL_FAILED = "ImagePullFailed", STALLED
+    PODS_REFUSED = "PodsRefused", STALLED
+
+    # These pass by themselves, or once the rest of a folder of manifests has been applied.
+    SOURCE_MISSING = "SourceMissing", RECONCILING
+    CONFIG_MISSING = "ConfigMissing", RECONCILING
+    WAITING_FOR_GPU = "WaitingForGPU", RECONCILING
+    QUOTA_EXCEEDED = "QuotaExceeded", RECONCILING
+    UNSCHEDULABLE = "Unschedulable", RECONCILING
+    EVICTED = "Evicted", RECONCILING
+    UNRESPONSIVE = "Unresponsive", RECONCILING
+    STARTING = "Starting", RECONCILING
+    DRAINING = "Draining", RECONCILING
+
+    def __init__(self, word: str, condition: str) -> None:
+        self.word, self.condition = word, condition
+
+
+@dataclass(frozen=True)
+class Finding:
+    reason: Reason
+    message: str

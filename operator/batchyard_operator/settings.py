@@ -1,0 +1,14 @@
+"""What the chart decides about model pods. A revision keeps the settings that it started with."""
+
+from batchyard_api.fields import Section
+
+
+class Settings(Section):
+    cpu_image: str
+    cuda_image: str
+    image_pull_policy: str
+    image_pull_secrets: list[str]
+    compute_on_cpu: bool
+    drain_seconds: int
+    max_connection_age_seconds: int
+    exit_timeout_seconds: int

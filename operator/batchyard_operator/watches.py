@@ -1,0 +1,95 @@
+"""The reconciler's process: kopf watches the cluster, and workers drain the queue."""
+
+import asyncio
+import contextlib
+import logging
+from typing import Any, cast
+
+import kopf
+
+from batchyard_operator.cluster import Cluster
+from batchyard_operator.objects import CONFIG_MAP, MODEL, MODEL_LABEL, WATCHED, Kind, Object
+from batchyard_operator.reconciler import Reconciler
+from batchyard_operator.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_WORKERS = 8
+_RESYNC_SECONDS = 300
+_PAUSE_SECONDS = 5
+
+
+async def run(cluster: Cluster, settings: Settings, health_port: int) -> None:
+    reconciler = Reconciler(cluster, settings)
+    # A plan needs the whole picture. This also waits for the CRD, which kopf looks for only once.
+    await _resync(reconciler)
+    relisted = asyncio.Event()
+    registry, options = kopf.OperatorRegistry(), _options()
+    kopf.on.login(registry=registry)(kopf.login_via_client)
+    for kind in WATCHED:
+        _watch(kind, reconciler, relisted, registry, options)
+
+    async with asyncio.TaskGroup() as group:
+        jobs = [reconciler.queue.work(reconciler.reconcile) for _ in range(_WORKERS)]
+        tasks = [group.create_task(job) for job in (*jobs, _keep_in_sync(reconciler, relisted))]
+        await kopf.operator(
+            registry=registry,
+            settings=options,
+            standalone=True,
+            clusterwide=True,
+            liveness_endpoint=f"http://0.0.0.0:{health_port}/healthz",
+        )
+        for task in tasks:
+            task.cancel()
+
+
+def _options() -> kopf.OperatorSettings:
+    options = kopf.OperatorSettings()
+    options.posting.enabled = False
+    options.scanning.disabled = True
+    # Without these, a watch that dies behind a load balancer can stay silent for good.
+    options.watching.server_timeout = 600
+    options.watching.client_timeout = 660
+    options.watching.connect_timeout = 10
+    # Every ConfigMap of the cluster passes through at the start, and each may hold 1 MiB.
+    options.watching.chunk_size = 50
+    return options
+
+
+def _watch(
+    kind: Kind,
+    reconciler: Reconciler,
+    relisted: asyncio.Event,
+    registry: kopf.OperatorRegistry,
+    options: kopf.OperatorSettings,
+) -> None:
+    group, _, version = kind.api_version.rpartition("/")
+    # A ConfigMap that a model is made from is the user's, so it has no label to filter by.
+    if kind not in (MODEL, CONFIG_MAP):
+        options.watching.label_selectors[group, version, kind.plural] = MODEL_LABEL
+
+    # Event handlers are the only kind for which kopf writes no annotation and no finalizer.
+    @kopf.on.event(group, version, kind.plural, id=kind.plural, registry=registry)
+    async def notice(event: kopf.RawEvent, **_: Any) -> None:
+        reconciler.notice(kind, cast(Object, event["object"]), gone=event["type"] == "DELETED")
+        if event["type"] is None:
+            relisted.set()
+
+
+async def _keep_in_sync(reconciler: Reconciler, relisted: asyncio.Event) -> None:
+    """Resync on a timer, and after kopf has listed anew: it reports no deletions from the gap."""
+    while True:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(relisted.wait(), _RESYNC_SECONDS)
+        await asyncio.sleep(_PAUSE_SECONDS)
+        relisted.clear()
+        await _resync(reconciler)
+
+
+async def _resync(reconciler: Reconciler) -> None:
+    while True:
+        try:
+            return await reconciler.resync()
+        except OSError as error:
+            log.warning("Cannot list the models and their objects: %s", error)
+            await asyncio.sleep(_PAUSE_SECONDS)
