@@ -1,0 +1,466 @@
+# Generated from batchyard_api by `make generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: inferencemodels.batchyard.dev
+spec:
+  group: batchyard.dev
+  scope: Namespaced
+  names:
+    kind: InferenceModel
+    listKind: InferenceModelList
+    plural: inferencemodels
+    singular: inferencemodel
+    shortNames:
+    - im
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+      scale:
+        specReplicasPath: .spec.replicas
+        statusReplicasPath: .status.replicas
+        labelSelectorPath: .status.selector
+    additionalPrinterColumns:
+    - name: Ready
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].status
+    - name: Reason
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].reason
+    - name: Replicas
+      type: integer
+      jsonPath: .spec.replicas
+    - name: Available
+      type: integer
+      jsonPath: .status.readyReplicas
+    - name: Revision
+      type: string
+      jsonPath: .status.servingRevision
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: URL
+      type: string
+      jsonPath: .status.url
+      priority: 1
+    - name: Message
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].message
+      priority: 1
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: An ONNX model, served with dynamic batching behind a Service of the same name.
+        properties:
+          spec:
+            x-kubernetes-preserve-unknown-fields: true
+            properties:
+              format:
+                x-kubernetes-preserve-unknown-fields: true
+                description: '(string, required) The kind of model: onnx.'
+              modelName:
+                x-kubernetes-preserve-unknown-fields: true
+                description: (string) The name that callers use. The default is metadata.name.
+              version:
+                x-kubernetes-preserve-unknown-fields: true
+                description: (integer, default 1) The version that callers see and may ask for.
+              source:
+                x-kubernetes-preserve-unknown-fields: true
+                description: (object, required) Where the model's files are.
+                properties:
+                  uri:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: '(string, required) An ONNX file, or a folder that holds model.onnx:
+                      https://host/path/model.onnx, hf://owner/repository[@revision]/path/model.onnx,
+                      pvc://claim/path, configmap://name[/key] or, outside a cluster, a path relative
+                      to the manifest. Weights in external data files are taken from beside it.'
+                  sha256:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (string) The ONNX file's SHA-256, checked at every load.
+                  files:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (array) Files from elsewhere to lay beside the model file.
+                    items:
+                      x-kubernetes-preserve-unknown-fields: true
+                      properties:
+                        path:
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: (string, required) Where the file goes, relative to the model file.
+                        uri:
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: (string, required) Where the file is, in any form that source.uri
+                            takes.
+                        sha256:
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: (string) The file's SHA-256, checked at every load.
+                  secretName:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (string) A Secret whose keys become the pod's variables, such as HF_TOKEN.
+              inputs:
+                x-kubernetes-preserve-unknown-fields: true
+                description: (array, required) The tensors that callers send.
+                items:
+                  x-kubernetes-preserve-unknown-fields: true
+                  properties:
+                    name:
+                      x-kubernetes-preserve-unknown-fields: true
+                      description: (string, required) The tensor's name, in requests and in the model
+                        file.
+                    datatype:
+                      x-kubernetes-preserve-unknown-fields: true
+                      description: (string, required) One of BOOL, UINT8, UINT16, UINT32, UINT64, INT8,
+                        INT16, INT32, INT64, FP16, BF16, FP32, FP64, BYTES.
+                    shape:
+                      x-kubernetes-preserve-unknown-fields: true
+                      description: (array, required) The whole shape that callers see, such as [batch,
+                        seq, 384]. A number is a fixed length. A name is a free one, equal wherever one
+                        request uses it. -1 is free and unnamed, and [] is a scalar. batch may only come
+                        first, and promises that rows are independent.
+                      items:
+                        x-kubernetes-preserve-unknown-fields: true
+                    modelShape:
+                      x-kubernetes-preserve-unknown-fields: true
+                      description: (array) The whole shape in the model file, batch included, where it
+                        differs from shape. The values keep their order.
+                      items:
+                        x-kubernetes-preserve-unknown-fields: true
+                    optional:
+                      x-kubernetes-preserve-unknown-fields: true
+                      description: (boolean, default false) Whether a request may leave it out. The model
+                        file needs a default.
+              outputs:
+                x-kubernetes-preserve-unknown-fields: true
+                description: (array, required) The tensors that callers get back.
+                items:
+                  x-kubernetes-preserve-unknown-fields: true
+                  properties:
+                    name:
+                      x-kubernetes-preserve-unknown-fields: true
+                      description: (string, required) The tensor's name, in requests and in the model
+                        file.
+                    datatype:
+                      x-kubernetes-preserve-unknown-fields: true
+                      description: (string, required) One of BOOL, UINT8, UINT16, UINT32, UINT64, INT8,
+                        INT16, INT32, INT64, FP16, BF16, FP32, FP64, BYTES.
+                    shape:
+                      x-kubernetes-preserve-unknown-fields: true
+                      description: (array, required) The whole shape that callers see, such as [batch,
+                        seq, 384]. A number is a fixed length. A name is a free one, equal wherever one
+                        request uses it. -1 is free and unnamed, and [] is a scalar. batch may only come
+                        first, and promises that rows are independent.
+                      items:
+                        x-kubernetes-preserve-unknown-fields: true
+                    modelShape:
+                      x-kubernetes-preserve-unknown-fields: true
+                      description: (array) The whole shape in the model file, batch included, where it
+                        differs from shape. The values keep their order.
+                      items:
+                        x-kubernetes-preserve-unknown-fields: true
+                    labels:
+                      x-kubernetes-preserve-unknown-fields: true
+                      description: (string) A text file beside the model with one class name a line, for
+                        callers that ask for the best classes.
+              maxLengths:
+                x-kubernetes-preserve-unknown-fields: true
+                description: '(object) The longest that a named axis may be, such as {seq: 512}.'
+              batching:
+                x-kubernetes-preserve-unknown-fields: true
+                description: (object) How requests share runs. Present exactly when inputs have a batch
+                  axis.
+                properties:
+                  maxSize:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (integer, required) The most rows in one run of the model.
+                  maxDelay:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (string, default "0") How long a batch that is not full waits for more
+                      requests, such as 2ms. With 0, an idle model never waits, and batches form while
+                      it is busy.
+                  split:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (boolean, default false) Whether a request above maxSize is served in
+                      pieces or refused.
+                  merge:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (boolean, default true) Whether requests share a run. With false each
+                      runs alone, and outputs need no batch axis.
+                  verify:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (boolean, default true) Whether to test at load that merging, splitting
+                      and padding leave the model's answers alone.
+                  pad:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (object) Pads one axis, so that unlike lengths share a batch.
+                    properties:
+                      axis:
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: (string, required) The named axis to pad, such as seq.
+                      buckets:
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: (array, required) Rising lengths. A request is padded to the first
+                          that holds it, and one longer than the last runs unpadded.
+                        items:
+                          x-kubernetes-preserve-unknown-fields: true
+                      values:
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: (object) What to pad each input with, by name. The default is 0,
+                          or an empty string.
+                      untrimmed:
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: (array) Outputs with a free axis that no input names. Padding cannot
+                          be trimmed from such an axis, so it is returned as the model made it.
+                        items:
+                          x-kubernetes-preserve-unknown-fields: true
+              queue:
+                x-kubernetes-preserve-unknown-fields: true
+                description: (object) Limits on waiting requests, past which they get 503.
+                properties:
+                  maxRequests:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (integer, default 4096) The most requests that may wait in one pod.
+                  maxBytes:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (string, default "256Mi") The most tensor data that may wait in one pod.
+                  timeout:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (string, default "60s") How long a request may wait for its turn.
+                  priorityLevels:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (integer, default 1) Levels for a request's priority parameter. 1 runs
+                      first, and a request without one runs last.
+              instances:
+                x-kubernetes-preserve-unknown-fields: true
+                description: (integer) Runs at once in one pod. The default is 1, or one for each GPU.
+              onnx:
+                x-kubernetes-preserve-unknown-fields: true
+                description: (object) Settings for ONNX Runtime.
+                properties:
+                  threads:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (integer) CPU threads that one run may use. By default all instances
+                      together use as many as the container is allowed cores.
+                  providerOptions:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (object) Options for ONNX Runtime's CUDA provider, such as gpu_mem_limit
+                      or cudnn_conv_algo_search.
+              replicas:
+                default: 1
+                description: The number of pods. kubectl scale and autoscalers set it.
+                type: integer
+              gpu:
+                x-kubernetes-preserve-unknown-fields: true
+                description: (object) The GPUs of each pod. Without it, pods use the CPU.
+                properties:
+                  count:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (integer, default 1) GPUs for each pod. The model's instances are spread
+                      over them.
+                  resource:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (string, default "nvidia.com/gpu") The resource to ask the node for.
+                      MIG names work.
+              resources:
+                x-kubernetes-preserve-unknown-fields: true
+                description: (object) The CPU, memory and disk of each pod.
+                properties:
+                  requests:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (object) What is set aside for a pod.
+                    properties:
+                      cpu:
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: (string) Cores, such as 2 or 500m.
+                      memory:
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: (string) Memory, such as 2Gi.
+                      ephemeral-storage:
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: (string) Local disk, which holds downloaded models.
+                  limits:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (object) The most that a pod may use. Compute threads follow the CPU
+                      limit.
+                    properties:
+                      cpu:
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: (string) Cores, such as 2 or 500m.
+                      memory:
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: (string) Memory, such as 2Gi.
+                      ephemeral-storage:
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: (string) Local disk, which holds downloaded models.
+              pod:
+                x-kubernetes-preserve-unknown-fields: true
+                description: (object) Settings passed on to the pods.
+                properties:
+                  labels:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (object) Labels for the pods.
+                  annotations:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (object) Annotations for the pods.
+                  env:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (array) Environment variables for the server.
+                    items:
+                      x-kubernetes-preserve-unknown-fields: true
+                      properties:
+                        name:
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: (string, required) The variable's name.
+                        value:
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: (string) Its value.
+                        valueFrom:
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: (object) Where its value comes from.
+                          properties:
+                            secretKeyRef:
+                              x-kubernetes-preserve-unknown-fields: true
+                              description: (object) A key of a Secret.
+                              properties:
+                                name:
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  description: (string, required) The object's name.
+                                key:
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  description: (string, required) The key in its data.
+                                optional:
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  description: (boolean, default false) Whether the pod may start without
+                                    it.
+                            configMapKeyRef:
+                              x-kubernetes-preserve-unknown-fields: true
+                              description: (object) A key of a ConfigMap.
+                              properties:
+                                name:
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  description: (string, required) The object's name.
+                                key:
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  description: (string, required) The key in its data.
+                                optional:
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  description: (boolean, default false) Whether the pod may start without
+                                    it.
+                            fieldRef:
+                              x-kubernetes-preserve-unknown-fields: true
+                              description: (object) A field of the pod.
+                              properties:
+                                fieldPath:
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  description: (string, required) The pod's field, such as metadata.name.
+                                apiVersion:
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  description: (string, default "v1") The pod's API version.
+                  nodeSelector:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (object) Labels that a node must have.
+                  tolerations:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (array) Taints that the pods tolerate.
+                    items:
+                      x-kubernetes-preserve-unknown-fields: true
+                      properties:
+                        key:
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: (string) The taint's key. Leave it out to match every key.
+                        operator:
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: (string, default "Equal") Equal or Exists.
+                        value:
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: (string) The taint's value, with Equal.
+                        effect:
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: (string) The effect to tolerate. Leave it out to match every effect.
+                        tolerationSeconds:
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: (integer) How long the pod stays on a node with a NoExecute taint.
+                  priorityClassName:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (string) The pods' PriorityClass.
+                  runtimeClassName:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (string) The pods' RuntimeClass.
+                  serviceAccountName:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (string) The pods' ServiceAccount.
+                  image:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (string) An image built on batchyard's, to run instead of the chart's.
+                  imagePullSecrets:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (array) Secrets for pulling the image.
+                    items:
+                      x-kubernetes-preserve-unknown-fields: true
+                      properties:
+                        name:
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: (string, required) The Secret's name.
+            type: object
+            description: What to serve, and how.
+          status:
+            type: object
+            properties:
+              observedGeneration:
+                type: integer
+                description: The generation that this status is about.
+              url:
+                type: string
+                description: The model's HTTP address inside the cluster.
+              replicas:
+                type: integer
+                description: Pods of all revisions.
+              readyReplicas:
+                type: integer
+                description: Ready pods that take traffic.
+              selector:
+                type: string
+                description: The pods' label selector, for autoscalers.
+              servingRevision:
+                type: string
+                description: The revision that takes traffic.
+              targetRevision:
+                type: string
+                description: The revision that spec describes.
+              conditions:
+                type: array
+                description: The model's state, as kstatus reads it.
+                items:
+                  type: object
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                  properties:
+                    type:
+                      type: string
+                      description: Ready, Reconciling or Stalled.
+                    status:
+                      type: string
+                      description: True or False.
+                    reason:
+                      type: string
+                      description: The cause, in one word.
+                    message:
+                      type: string
+                      description: The cause, and what to do about it.
+                    lastTransitionTime:
+                      type: string
+                      description: When status last changed.
+                    observedGeneration:
+                      type: integer
+                      description: The generation that it is about.
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - type
+            description: What the operator last saw.
+            default:
+              observedGeneration: -1

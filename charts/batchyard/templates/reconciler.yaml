@@ -1,0 +1,53 @@
+{{- $own := dict "root" . "role" "reconciler" -}}
+{{- $clusterWide := merge (dict "clusterWide" true) $own -}}
+{{- $models := .Values.models -}}
+{{- if le (int $models.drainSeconds) (int $models.maxConnectionAgeSeconds) -}}
+{{- fail "models.drainSeconds must be greater than models.maxConnectionAgeSeconds, or a pod stops while callers are still connected to it" -}}
+{{- end -}}
+{{- $settings := dict
+  "cpuImage" (include "batchyard.image" .)
+  "cudaImage" (include "batchyard.cudaImage" .)
+  "imagePullPolicy" .Values.image.pullPolicy
+  "imagePullSecrets" .Values.image.pullSecrets
+  "computeOnCpu" $models.computeOnCPU
+  "drainSeconds" $models.drainSeconds
+  "maxConnectionAgeSeconds" $models.maxConnectionAgeSeconds
+  "exitTimeoutSeconds" $models.exitTimeoutSeconds
+-}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "batchyard.metadata" $own | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "batchyard.metadata" $clusterWide | nindent 2 }}
+rules:
+  - {apiGroups: [batchyard.dev], resources: [inferencemodels], verbs: [list, watch]}
+  - {apiGroups: [batchyard.dev], resources: [inferencemodels/status], verbs: [patch]}
+  # Some clusters ask for this before they accept blockOwnerDeletion in an owner reference.
+  - {apiGroups: [batchyard.dev], resources: [inferencemodels/finalizers], verbs: [update]}
+  - {apiGroups: [apps], resources: [deployments], verbs: [get, list, watch, create, patch, update, delete]}
+  - {apiGroups: [""], resources: [services], verbs: [get, list, watch, create, patch, update, delete]}
+  - {apiGroups: [apps], resources: [controllerrevisions], verbs: [get, list, watch, create, patch, delete]}
+  - {apiGroups: [""], resources: [configmaps], verbs: [get, list, watch, create, patch, delete]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+---
+{{ include "batchyard.binding" $clusterWide }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "batchyard.metadata" $own | nindent 2 }}
+spec:
+  # Never two at once. Models keep serving while there is none.
+  replicas: 1
+  strategy: {type: Recreate}
+  selector:
+    matchLabels:
+      {{- include "batchyard.selector" $own | nindent 6 }}
+  template:
+    {{- $args := list (printf "--settings=%s" (toJson $settings)) }}
+    {{- include "batchyard.pod" (merge (dict "port" 8080 "scheme" "HTTP" "args" $args) $own) | nindent 4 }}

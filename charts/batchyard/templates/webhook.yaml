@@ -1,0 +1,99 @@
+{{- $own := dict "root" . "role" "webhook" -}}
+{{- $clusterWide := merge (dict "clusterWide" true) $own -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "batchyard.metadata" $own | nindent 2 }}
+---
+# The webhook fills this in. The chart renders no key, so every rendering is the same.
+apiVersion: v1
+kind: Secret
+metadata:
+  {{- include "batchyard.metadata" $own | nindent 2 }}
+type: Opaque
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "batchyard.metadata" $own | nindent 2 }}
+rules:
+  # Server-side apply names what it creates, so even create is confined to this one Secret.
+  - {apiGroups: [""], resources: [secrets], resourceNames: [batchyard-webhook], verbs: [get, create, patch]}
+---
+{{ include "batchyard.binding" $own }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "batchyard.metadata" $clusterWide | nindent 2 }}
+rules:
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [validatingwebhookconfigurations]
+    resourceNames: [batchyard-webhook]
+    verbs: [get, update]
+---
+{{ include "batchyard.binding" $clusterWide }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "batchyard.metadata" $own | nindent 2 }}
+spec:
+  selector:
+    {{- include "batchyard.selector" $own | nindent 4 }}
+  ports:
+    - {name: https, port: 443, targetPort: https}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "batchyard.metadata" $own | nindent 2 }}
+spec:
+  replicas: {{ .Values.webhook.replicas }}
+  # A Service lags behind its pods. This holds `helm --wait`, and the old pods, until it is there.
+  minReadySeconds: 5
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  selector:
+    matchLabels:
+      {{- include "batchyard.selector" $own | nindent 6 }}
+  template:
+    {{- $args := list (printf "--namespace=%s" .Release.Namespace) "--name=batchyard-webhook" }}
+    {{- include "batchyard.pod" (merge (dict "port" 9443 "scheme" "HTTPS" "args" $args) $own) | nindent 4 }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "batchyard.metadata" $own | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels:
+      {{- include "batchyard.selector" $own | nindent 6 }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingWebhookConfiguration
+metadata:
+  {{- include "batchyard.metadata" $clusterWide | nindent 2 }}
+webhooks:
+  - name: inferencemodels.batchyard.dev
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Fail
+    timeoutSeconds: 10
+    # No caBundle: the webhook writes it, and would fight over any value given here.
+    clientConfig:
+      service: {namespace: {{ .Release.Namespace | quote }}, name: batchyard-webhook, path: /validate}
+    rules:
+      - apiGroups: [batchyard.dev]
+        apiVersions: [v1alpha1]
+        resources: [inferencemodels]
+        operations: [CREATE, UPDATE]
+        scope: Namespaced
+    # Labels and finalizers can change even while the webhook is down, so deletion never hangs.
+    matchConditions:
+      - name: sets-spec
+        expression: >-
+          oldObject == null || has(object.spec) != has(oldObject.spec)
+          || (has(object.spec) && object.spec != oldObject.spec)
