@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 
 Axis = int | str
@@ -67,19 +68,19 @@ def _with_ones_moved(rank: int, sizes: Sizes) -> Iterator[Sizes]:
 
 
 def _regrouped(shape: Shape, sizes: Sizes) -> Iterator[Sizes]:
-    # With the same rank, the sizes are simply wrong or in another order: regrouping the values
-    # would make the request pass and the answer wrong.
-    if len(shape) == len(sizes):
-        return
+    # With the same rank, the sizes are simply wrong: regrouping the values would make the request
+    # pass and the answer wrong.
     fixed = math.prod(int(axis) for axis in shape if not is_free(axis))
-    if not fixed or math.prod(sizes) % fixed:
-        return
-    free = [place for place, axis in enumerate(shape) if is_free(axis)]
-    ones = [1 if is_free(axis) else int(axis) for axis in shape]
-    for place in free or [ANY]:
-        guess = tuple(math.prod(sizes) // fixed if i == place else n for i, n in enumerate(ones))
-        if math.prod(guess) == math.prod(sizes):
+    if len(shape) != len(sizes) and fixed and sum(map(is_free, shape)) <= 1:
+        guess = tuple(math.prod(sizes) // fixed if is_free(axis) else int(axis) for axis in shape)
+        if math.prod(guess) == math.prod(sizes) and same_order(sizes, guess):
             yield guess
+
+
+def same_order(one: Sequence[int], other: Sequence[int]) -> bool:
+    """Whether one way to group the same values only merges axes of the other, and swaps none."""
+    ours, theirs = ({1, *itertools.accumulate(each, operator.mul)} for each in (one, other))
+    return ours <= theirs or theirs <= ours
 
 
 def can_reshape(shape: Shape, target: Shape) -> bool:

@@ -4,6 +4,7 @@ A faulty field is replaced by a stand-in, so that the checks across fields can s
 user hears of every problem at once.
 """
 
+import contextlib
 import copy
 import types
 import typing
@@ -133,7 +134,8 @@ def _mend(manifest: Any, errors: list[ErrorDetails], reading: Reading) -> bool:
         return False
     # Last first, so that dropping an item of a list does not move the ones still to mend.
     for path, error in reversed(faults):
-        reading.guessed.append(_stand_in(manifest, path, missing=error["type"] == "missing"))
+        with contextlib.suppress(LookupError):  # it went with what was around it
+            reading.guessed.append(_stand_in(manifest, path, missing=error["type"] == "missing"))
     return True
 
 
@@ -205,7 +207,7 @@ def _unknown_field(path: FieldPath, parent: dict[str, Any]) -> tuple[Problem, st
     borrowed = closest(key, _ELSEWHERE)
     if key in _NOT_SERVED and path[:-1] == ("spec",):
         fix, meant = "remove it: this release does not support it", None
-    elif meant:
+    elif meant and key not in _ELSEWHERE:
         fix = f"did you mean {show(meant)}?"
     elif borrowed:
         fix = _ELSEWHERE[borrowed]

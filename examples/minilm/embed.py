@@ -1,7 +1,7 @@
 """Compares sentences with the first one, through an unmodified Triton client.
 
 batchyard serve examples/minilm
-pip install tokenizers
+pip install "tokenizers>=1"
 python examples/minilm/embed.py "A cat sleeps" "A kitten naps" "Rates rose again"
 """
 
@@ -32,8 +32,9 @@ def main() -> None:
 
     tokenizer = Tokenizer.from_file(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json"))
     tokenizer.padding = None  # the server pads, and only as far as it has to
+    encode = tokenizer.compile().encode
     client = triton.InferenceServerClient(arguments.url)
-    vectors = [embed(client, tokenizer.encode(text).ids) for text in arguments.sentences]
+    vectors = [embed(client, encode(text).ids) for text in arguments.sentences]
     for text, vector in zip(arguments.sentences, vectors, strict=True):
         print(f"{vector @ vectors[0]:5.2f}  {text}")
 

@@ -54,7 +54,11 @@ def from_web(at: Location, target: Path) -> None:
         None if urllib.request.proxy_bypass(at.root) else urllib.request.getproxies().get("https")
     )
     retries = urllib3.Retry(
-        _RETRIES, redirect=False, backoff_factor=0.5, status_forcelist=[429, 500, 502, 503, 504]
+        _RETRIES,
+        other=0,
+        redirect=False,
+        backoff_factor=0.5,
+        status_forcelist=[429, 500, 502, 503, 504],
     )
     timeout = urllib3.Timeout(connect=15, read=60)
     target.parent.mkdir(parents=True, exist_ok=True)

@@ -179,15 +179,23 @@ def _misfit(tensor: Input, sizes: Sizes, lengths: dict[str, int], setters: dict[
     if options := shapes.suggest(shape, sizes, lengths):
         return f"{takes}. Send {' or '.join(map(spell, options))}"
     wanted = shapes.fill(shape, lengths)
-    if len(sizes) == len(shape):
-        # Keep what the caller chose for the free axes, and correct the rest.
-        chosen = dict(lengths)
-        wanted = [
-            chosen.setdefault(axis, size) if isinstance(axis, str) else size if axis < 0 else axis
-            for axis, size in zip(shape, sizes, strict=True)
-        ]
-    reordered = len(sizes) == len(shape) and sorted(map(str, wanted)) == sorted(map(str, sizes))
-    return f"{takes}. {'Transpose the data, and send' if reordered else 'Send'} {spell(wanted)}"
+    if shapes.has_batch(shape) and len(sizes) == len(shape) - 1:
+        sizes = (1, *sizes)
+    if len(sizes) != len(shape):
+        return f"{takes}. Send {spell(wanted)}"
+    # Channels last where the model wants them first, or the other way round.
+    first = int(shapes.has_batch(shape))
+    rows, rest = sizes[:first], sizes[first:]
+    for moved in rows + rest[-1:] + rest[:-1], rows + rest[1:] + rest[:1]:
+        if shapes.fits(shape, moved, dict(lengths)):
+            return f"{takes}. Transpose the data, and send {spell(moved)}"
+    # Keep what the caller chose for the free axes, and correct the rest.
+    chosen = dict(lengths)
+    wanted = [
+        chosen.setdefault(axis, size) if isinstance(axis, str) else size if axis < 0 else axis
+        for axis, size in zip(shape, sizes, strict=True)
+    ]
+    return f"{takes}. Send {spell(wanted)}"
 
 
 def _limit_faults(spec: Spec, lengths: dict[str, int], setters: dict[str, str]) -> list[str]:

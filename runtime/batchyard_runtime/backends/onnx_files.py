@@ -39,6 +39,7 @@ def gather(spec: Spec, folder: Folder) -> OnnxFiles:
         raise LoadError(_not_onnx(folder, path, error)) from None
     has_zipmap = onnx_graph.drop_zipmaps(outline.graph)
     problems = signature.compare(spec, onnx_graph.signature(outline))
+    problems += _beyond_onnx_runtime(spec)
     weights, labels = {}, {}
     # Weights can take long to fetch, and a spec that contradicts the graph needs none of them.
     for name, size in sizes.items() if not problems else []:
@@ -55,6 +56,17 @@ def gather(spec: Spec, folder: Folder) -> OnnxFiles:
     if problems:
         raise LoadError(*problems)
     return OnnxFiles(path, weights, outline, has_zipmap, labels)
+
+
+def _beyond_onnx_runtime(spec: Spec) -> list[Problem]:
+    # Its Python API takes strings only in the call that cannot return BF16.
+    takes_text = any(tensor.datatype == "BYTES" for tensor in spec.inputs)
+    expected = "another datatype, which ONNX Runtime can return from a model that takes BYTES"
+    return [
+        Problem(("spec", "outputs", index, "datatype"), "BF16", expected, "export it as FP32")
+        for index, tensor in enumerate(spec.outputs)
+        if takes_text and tensor.datatype == "BF16"
+    ]
 
 
 def _not_onnx(folder: Folder, path: Path, error: Exception) -> Problem:

@@ -52,19 +52,19 @@ class OnnxBackend:
         datatypes = {tensor.datatype for tensor in (*spec.inputs, *spec.outputs)}
         self._converts = not datatypes.isdisjoint({"BYTES", "BF16"})
         # Strings cannot be bound, and only ever live on the CPU.
-        self._binds = bool(gpus) and "BYTES" not in datatypes
+        self.binds = bool(gpus) and "BYTES" not in datatypes
         self._quiet = ort.RunOptions()
         self._quiet.log_severity_level = _FATAL_ONLY  # a failure goes to its caller instead
         path = storage.side_by_side(files.path, files.weights, cache)
         # One session for each device: instances share its weights and its threads.
-        self._sessions = [self._open(spec, files, path, device) for device in range(gpus or 1)]
+        self.sessions = [self._open(spec, files, path, device) for device in range(gpus or 1)]
 
     def run(
         self, inputs: Mapping[str, Array], outputs: Sequence[str], instance: int
     ) -> list[Array]:
-        session = self._sessions[instance % len(self._sessions)]
+        session = self.sessions[instance % len(self.sessions)]
         try:
-            if self._binds:
+            if self.binds:
                 return self._run_bound(session, inputs, outputs)
             if not self._converts:
                 arrays: list[Array] = session.run(outputs, inputs, self._quiet)

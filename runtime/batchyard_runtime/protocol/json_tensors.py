@@ -1,12 +1,9 @@
 """A tensor's values as a JSON array, in both directions. No value is wrapped, cut or guessed."""
 
-import itertools
 import json
 import math
-import operator
 import re
 import struct
-from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -14,7 +11,7 @@ import numpy as np
 
 from batchyard_api import datatypes
 from batchyard_api.problems import show
-from batchyard_api.shapes import spell
+from batchyard_api.shapes import same_order, spell
 from batchyard_runtime.errors import BadRequestError
 from batchyard_runtime.layout import Slot
 from batchyard_runtime.tensors import DTYPES, Array, Data
@@ -63,9 +60,7 @@ def decode(text: bytes, slot: Slot) -> Data:
         return _strings(text, slot)
     if text.count(b"[") != 1:
         text = _flattened(text, slot)
-    if len(text) <= _PIECE_BYTES or b'"' in text.replace(b'"not finite":"', b"").replace(
-        b'"}', b""
-    ):
+    if len(text) <= _PIECE_BYTES:
         raw = _numbers(text, slot, 0)
     else:
         pieces, start, done = [], 1, 0
@@ -151,7 +146,7 @@ def _flattened(text: bytes, slot: Slot) -> bytes:
     return b"[%b]" % flat
 
 
-def _check_nesting(nesting: Iterable[int] | None, slot: Slot) -> None:
+def _check_nesting(nesting: list[int] | None, slot: Slot) -> None:
     """Arrays may group the values more or less finely than the shape does, but not against it."""
     name, shape = show(slot.tensor.name), spell(slot.sizes)
     if nesting is None:
@@ -159,12 +154,8 @@ def _check_nesting(nesting: Iterable[int] | None, slot: Slot) -> None:
             f"input {name} has nested arrays of unequal lengths: nest them as {shape}, or send "
             "one flat array"
         )
-    nesting = list(nesting)
     slot.check_count(math.prod(nesting))
-    ours, theirs = (
-        {1, *itertools.accumulate(each, operator.mul)} for each in (nesting, slot.sizes)
-    )
-    if not (ours <= theirs or theirs <= ours):
+    if not same_order(nesting, slot.sizes):
         raise BadRequestError(
             f"input {name} has shape {shape}, but its data is nested as {spell(nesting)}: "
             "transpose the data, or correct the shape"

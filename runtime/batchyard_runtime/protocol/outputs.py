@@ -41,7 +41,7 @@ def wanted(model: Model, name: str, classes: int) -> Wanted:
     tensor = model.outputs[name]
     if classes < 0 or (classes and tensor.datatype in ("BYTES", "BOOL")):
         raise BadRequestError(
-            f"output {show(name)} ({tensor.datatype}) is asked for with classification = {classes}: "
+            f"output {show(name)} ({tensor.datatype}) is asked for with classification {classes}: "
             "that takes a count above 0, and an output that holds scores"
         )
     datatype = "BYTES" if classes else tensor.datatype

@@ -77,18 +77,19 @@ class _Rehearsal:
         return sampler
 
     def check_merging(self, sampler: Sampler, batching: Batching) -> None:
-        if batching.max_size == 1 or not (batching.merge or batching.split):
+        if not (batching.split or (batching.merge and batching.max_size > 1)):
             return
         alone = {seed: self._alone(sampler, seed) for seed in range(_SEEDS)}
         solo = {seed: answer for seed, answer in alone.items() if answer is not None}
-        seeds = list(solo)[: batching.max_size]
+        seeds = list(solo)[: max(2, batching.max_size)]
         if len(seeds) < 2:
             raise _InconclusiveError("the model accepts only one of the made-up inputs")
         try:
             merged = self._run([sampler.request(seed) for seed in seeds])
             change = self._change([solo[seed] for seed in seeds], merged, [])
         except ServingError as error:
-            change = str(error)
+            # A model that takes only one row has no other answer for its pieces to differ from.
+            change = str(error) if batching.max_size > 1 else None
         if change:
             self._require_repeatable(sampler, seeds[0])
             raise LoadError(

@@ -1,0 +1,37 @@
+import pytest
+from hypothesis import settings
+
+import batchyard_runtime  # noqa: F401 (turns ONNX Runtime's telemetry off before a test imports it)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Starts a real server in this process: serve(graph, **spec)."""
+    from tests.support.servers import Served
+
+    started = []
+
+    def start(graph, settings=None, **spec):
+        started.append(Served.of(tmp_path / f"model{len(started)}", graph, spec, settings or {}))
+        return started[-1]
+
+    yield start
+    for served in started:
+        served.stop()
+
+
+@pytest.fixture
+def web(tmp_path, monkeypatch):
+    """Serves tmp_path/site over HTTPS, trusted by this process and those that it starts."""
+    from tests.support.web import Web, certificate
+
+    pem = certificate(tmp_path / "site.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(pem))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    with Web(tmp_path / "site", pem) as server:
+        yield server
+        server.shutdown()

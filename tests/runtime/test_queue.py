@@ -1,0 +1,128 @@
+"""Waiting: limits, timeouts, priorities, and callers who leave."""
+
+import threading
+from functools import partial
+
+import grpc
+import numpy as np
+import pytest
+from tritonclient.utils import InferenceServerException
+
+from tests.runtime.test_datatypes import message
+from tests.runtime.test_http import connect, raw_request
+from tests.support import graphs
+from tests.support.servers import eventually
+
+ONE = np.ones((1, 1), np.float32)
+
+
+def test_f33_the_gauge_exists_from_the_start_and_follows_the_queue(serve):
+    served = serve(graphs.times(2))
+    assert served.pending == 0
+    gate = served.hold(ONE)
+    futures = served.line_up([partial(served.infer, ONE)] * 5)
+    assert served.pending == 5
+    gate.open()
+    assert [future.result() for future in futures] == [2] * 5
+    assert served.pending == 0
+
+
+def test_f25_abandoned_requests_never_run(serve):
+    served = serve(graphs.times(2, [1, 1]))
+    gate = served.hold(ONE)
+    request = message("FP32", [1, 1], fp32_contents=[7])
+    hasty = [served.stub.ModelInfer.future(request, timeout=1) for _ in range(20)]
+    connections = [connect(served) for _ in range(5)]
+    for connection in connections:
+        connection.sendall(raw_request(7))
+    eventually(lambda: served.pending == 25)
+    for connection in connections:
+        connection.close()
+    assert {call.code() for call in hasty} == {grpc.StatusCode.DEADLINE_EXCEEDED}
+    eventually(lambda: served.pending == 0)
+
+    (patient,) = served.line_up([partial(served.infer, 3 * ONE)])
+    gate.open()
+    assert patient.result() == 6
+    assert [run["x"].item() for run in gate.batches] == [1, 3]
+    assert served.metric("nv_inference_request_failure", reason="CANCELED") == 25
+
+
+def test_f25_the_rest_of_an_abandoned_split_request_never_runs(serve):
+    served = serve(graphs.times(2), batching={"maxSize": 1, "split": True})
+    gate = served.hold()
+    call = served.stub.ModelInfer.future(message("FP32", [50, 1], fp32_contents=[1] * 50))
+    eventually(lambda: gate.batches)
+    abandon, heard = served.model.scheduler.abandon, threading.Event()
+    served.model.scheduler.abandon = lambda request: (abandon(request), heard.set())
+    call.cancel()
+    assert heard.wait(20)
+    gate.open()
+    eventually(lambda: served.metric("nv_inference_request_failure", reason="CANCELED") == 1)
+    assert len(gate.batches) == 1
+
+
+@pytest.mark.parametrize(("limit", "value"), [("maxRequests", 2), ("maxBytes", 8)])
+def test_a_full_queue_refuses_at_once_and_then_recovers(serve, limit, value):
+    served = serve(graphs.times(2), queue={limit: value})
+    gate = served.hold(ONE)
+    futures = served.line_up([partial(served.infer, ONE)] * 2)
+    status, reply = served.send([[1]])
+    assert status == 503
+    assert f"queue.{limit}" in reply["error"]
+    with pytest.raises(InferenceServerException, match="UNAVAILABLE"):
+        served.infer(ONE)
+    gate.open()
+    assert [future.result() for future in futures] == [2, 2]
+    assert served.infer(ONE) == 2
+    assert served.metric("nv_inference_request_failure", reason="REJECTED") == 2
+
+
+def test_nothing_is_refused_while_an_instance_is_free(serve):
+    served = serve(
+        graphs.times(2), batching={"maxSize": 8, "maxDelay": "2s"}, queue={"maxRequests": 1}
+    )
+    (first,) = served.line_up([partial(served.infer, ONE)])
+    assert served.infer(2 * ONE) == 4
+    assert first.result() == 2
+
+
+def test_a_request_that_can_never_fit_the_queue_is_too_large(serve):
+    assert serve(graphs.times(2), queue={"maxBytes": 8}).send([[1]] * 3)[0] == 413
+
+
+@pytest.mark.parametrize(
+    ("queue", "parameters"), [({"timeout": "50ms"}, {}), ({}, {"timeout": 50_000})]
+)
+def test_a_request_times_out_while_the_instance_is_still_busy(serve, queue, parameters):
+    served = serve(graphs.times(2), queue=queue)
+    gate = served.hold(ONE)
+    status, reply = served.send([[5]], parameters=parameters)
+    assert status == 503
+    assert "timeout of 0.05 s" in reply["error"]
+    gate.open()
+    assert gate.first.result() == 2
+    assert len(gate.batches) == 1
+
+
+def test_higher_priorities_run_first(serve):
+    served = serve(graphs.times(2), batching={"maxSize": 1}, queue={"priorityLevels": 3})
+    gate = served.hold(ONE)
+    futures = served.line_up(partial(served.infer, ONE * p, priority=p) for p in (0, 2, 9, 1))
+    gate.open()
+    assert [future.result() for future in futures] == [0, 4, 18, 2]
+    assert [run["x"].item() for run in gate.batches[1:]] == [1, 2, 0, 9]
+
+
+def test_quick_runs_do_not_put_a_slow_one_on_the_event_loop(serve):
+    served = serve(graphs.spinner())
+    backend, threads = served.model.runner.backend, set()
+    run = backend.run
+    backend.run = lambda *arguments: (threads.add(threading.current_thread()), run(*arguments))[1]
+    for _ in range(50):
+        assert served.infer(np.array(1)) == 1
+
+    async def current():
+        return threading.current_thread()
+
+    assert served.on_loop(current()).result() not in threads
