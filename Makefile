@@ -6,10 +6,10 @@ HTTP_PORT ?= 8000
 BIN := .venv/bin
 
 .DEFAULT_GOAL := help
-.PHONY: help install run test test-hub lint format generate image e2e bench
+.PHONY: help install run test test-hub test-install lint format generate image e2e bench
 
 help: ## List the targets
-	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 12
+	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 14
 
 install: .venv/installed ## Install batchyard and its development tools into .venv
 
@@ -32,6 +32,9 @@ test: install ## Run the tests that need no cluster, GPU or network
 
 test-hub: install ## Test with a real model from the Hugging Face Hub, also on CUDA if it starts
 	$(BIN)/pytest -m hub $(ARGS)
+
+test-install: install ## Test a built wheel and a git+file:// install, outside the checkout
+	$(BIN)/pytest -m install $(ARGS)
 
 lint: install ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check

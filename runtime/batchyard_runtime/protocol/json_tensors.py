@@ -43,10 +43,20 @@ _READERS: dict[str, tuple[msgspec.json.Decoder[Any], str]] = {
 
 
 def check_depth(text: bytes, deepest: int) -> None:
-    if text.count(b"[") + text.count(b"{") > deepest:
+    if _occurrences(text, b"[", deepest) + _occurrences(text, b"{", deepest) > deepest:
         steps = _STRINGS.sub(b"", text).translate(_DEPTH_STEPS, _ALL_BUT_BRACKETS)
         if np.frombuffer(steps, np.int8).cumsum(dtype=np.int32).max(initial=0) > deepest:
             raise BadRequestError(f"the JSON is nested more than {deepest} deep: flatten it")
+
+
+def _occurrences(text: bytes, byte: bytes, enough: int) -> int:
+    if len(text) <= _PIECE_BYTES:
+        return text.count(byte)
+    # Searching is many times faster than counting, and a long array has few brackets to find.
+    found = at = 0
+    while found <= enough and (at := text.find(byte, at) + 1):
+        found += 1
+    return found
 
 
 def with_stand_ins(text: bytes) -> bytes:
@@ -58,7 +68,7 @@ def decode(text: bytes, slot: Slot) -> Data:
     """`text` is one valid JSON value."""
     if slot.dtype.hasobject:
         return _strings(text, slot)
-    if text.count(b"[") != 1:
+    if text.rfind(b"[") != 0:
         text = _flattened(text, slot)
     if len(text) <= _PIECE_BYTES:
         raw = _numbers(text, slot, 0)
