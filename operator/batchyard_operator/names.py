@@ -14,7 +14,7 @@ def of_copy(model: str, revision: str, index: int) -> str:
 
 def revision_in(name: str, model: str) -> str:
     """The revision of the model's object called `name`. Unlike a label, a name cannot be edited."""
-    return name.removeprefix(model).removeprefix("-").partition("-")[0]
+    return name.removeprefix(f"{model}-").partition("-")[0]
 
 
 def selector(model: str, revision: str | None) -> dict[str, str]:

@@ -76,6 +76,12 @@ class Observed:
         item = self.objects.get(ref)
         return None if item is None or self.is_foreign(ref) or is_leaving(item) else item
 
+    @property
+    def revisions(self) -> set[str]:
+        """Every revision that has an object left."""
+        refs = (ref for ref in self.objects if ref != self.service and self.own(ref))
+        return {names.revision_in(ref.name, self.name) for ref in refs}
+
     def exists(self, revision: str) -> bool:
         return any(self.own(self.ref(kind, revision)) for kind in (RECORD, DEPLOYMENT))
 
@@ -91,10 +97,12 @@ class Observed:
 
         Status remembers it through an outage, and through the loss of the Service.
         """
-        if self.selected and self.exists(self.selected) and self.ready(self.selected):
+        existing = sorted(filter(self.exists, self.revisions))
+        working = [revision for revision in existing if self.ready(revision)]
+        if self.selected in working:
             return self.selected
         remembered: str | None = dig(self.model, "status", "servingRevision")
-        return remembered if remembered and self.exists(remembered) else None
+        return remembered if remembered in existing else max(working, key=self.ready, default=None)
 
     def pods_of(self, revision: str) -> list[Object]:
         """The revision's pods, oldest first, without those that are being deleted."""

@@ -4,7 +4,8 @@ Steps run in order and stop at the first failure. After any number of them:
 
 1. The model's Service has left a revision that has served only for one with as many available
    pods (at least one, at most `replicas`), or because `replicas` is 0.
-2. No object of the revision that the Service selects has been deleted, if that one has served.
+2. A revision that has served is whole for as long as the Service selects it, and at most one
+   other revision has a Deployment.
 3. No object that the model does not own has been written.
 4. No existing revision's pod template has changed, other than back to what it started with.
 
@@ -56,12 +57,14 @@ def steps(observed: Observed, target: Target | None, settings: Settings) -> list
     """Without a target (the spec is invalid, or its ConfigMap is gone), what serves carries on."""
     front = _front(observed, target)
     behind = target.revision if target and target.revision != front else None
-    planned: list[Step] = []
+    unwanted = observed.revisions - {front, behind}
+    outgoing = {revision for revision in unwanted if revision == observed.serving}
+    # What has been superseded goes first, since the next revision may need its GPUs.
+    planned = list(_remove(observed, unwanted - outgoing))
     if front:
         planned += _keep_up(observed, front, target, settings)
         planned += _route(observed, front)
-    # Before the next revision starts, since it may need the GPUs of one that it supersedes.
-    planned += _remove_others(observed, {front, behind})
+    planned += _remove(observed, outgoing)
     if behind:
         planned += _keep_up(observed, behind, target, settings)
     return planned
@@ -132,10 +135,10 @@ def _correct(ref: Ref, live: Object, wanted: Object, event: Event | None) -> Ite
         yield Step(Verb.RELABEL, ref, labels, repaired)
 
 
-def _remove_others(observed: Observed, kept: set[str | None]) -> Iterator[Step]:
+def _remove(observed: Observed, revisions: set[str]) -> Iterator[Step]:
     for ref in sorted(observed.objects, key=lambda ref: (ref.kind != DEPLOYMENT, str(ref))):
         revision = names.revision_in(ref.name, observed.name)
-        if ref != observed.service and revision not in kept and observed.own(ref):
+        if revision in revisions and ref != observed.service and observed.own(ref):
             event = Event("RevisionRemoved", f"Removed revision {revision}; its pods drain first.")
             yield Step(Verb.DELETE, ref, {}, event if ref.kind == DEPLOYMENT else None)
 
