@@ -1,0 +1,120 @@
+"""Tiny models, their manifests, and callers that use tritonclient as it comes."""
+
+import base64
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import tritonclient.grpc
+import tritonclient.http
+from onnx import TensorProto, helper
+
+CLIENTS = {"http": (tritonclient.http, 8000), "grpc": (tritonclient.grpc, 8001)}
+
+
+def adder(amount: float) -> bytes:
+    """An ONNX file that computes total = x + amount, so that an answer tells who gave it."""
+    graph = helper.make_graph(
+        [helper.make_node("Add", ["x", "amount"], ["total"])],
+        "adder",
+        [helper.make_tensor_value_info("x", TensorProto.FLOAT, ["n", 2])],
+        [helper.make_tensor_value_info("total", TensorProto.FLOAT, ["n", 2])],
+        [helper.make_tensor("amount", TensorProto.FLOAT, [], [amount])],
+    )
+    opsets = [helper.make_opsetid("", 17)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=9).SerializeToString()
+
+
+def v1(kind: str, name: str, **fields: object) -> dict:
+    return {"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, **fields}
+
+
+def config_map(name: str, content: bytes, key: str = "model.onnx") -> dict:
+    return v1("ConfigMap", name, binaryData={key: base64.b64encode(content).decode()})
+
+
+def manifest(name: str, uri: str = "configmap://add-1", **spec: object) -> dict:
+    return {
+        "apiVersion": "batchyard.dev/v1alpha1",
+        "kind": "InferenceModel",
+        "metadata": {"name": name},
+        "spec": {
+            "format": "onnx",
+            "source": {"uri": uri},
+            "inputs": [{"name": "x", "datatype": "FP32", "shape": ["batch", 2]}],
+            "outputs": [{"name": "total", "datatype": "FP32", "shape": ["batch", 2]}],
+            "batching": {"maxSize": 16},
+            **spec,
+        },
+    }
+
+
+def connect(protocol: str, address: str):
+    module, port = CLIENTS[protocol]
+    if protocol == "http":
+        return module.InferenceServerClient(f"{address}:{port}")
+    # Each client gets a connection of its own, as it would in a process of its own.
+    options = [("grpc.use_local_subchannel_pool", 1)]
+    return module.InferenceServerClient(f"{address}:{port}", channel_args=options)
+
+
+def added(client, protocol: str, model: str, value: float = 0) -> float:
+    """What the model added to a row of this caller's own."""
+    row = np.array([[value, -value]], np.float32)
+    tensor = CLIENTS[protocol][0].InferInput("x", [1, 2], "FP32").set_data_from_numpy(row)
+    [[first, second]] = client.infer(model, [tensor]).as_numpy("total") - row
+    assert first == second, "this is another caller's row"
+    return float(first)
+
+
+def ask(address: str, model: str, protocol: str = "http") -> float:
+    with connect(protocol, address) as client:
+        return added(client, protocol, model)
+
+
+@contextlib.contextmanager
+def repeating(*jobs: Callable[[threading.Event], None]) -> Iterator[None]:
+    """Run each job in a thread until the block ends. A job that raises fails the test."""
+    stop, failures = threading.Event(), []
+
+    def run(job: Callable[[threading.Event], None]) -> None:
+        try:
+            job(stop)
+        except Exception as error:
+            failures.append(error)
+
+    threads = [threading.Thread(target=run, args=[job]) for job in jobs]
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        for thread in threads:
+            thread.join()
+    assert not failures
+
+
+@contextlib.contextmanager
+def load(address: str, model: str) -> Iterator[Counter]:
+    """Steady callers that never retry. Counts their answers by (protocol, amount added)."""
+    answers, lock = Counter(), threading.Lock()
+
+    def caller(protocol: str, value: int, *, keep_alive: bool):
+        def job(stop: threading.Event) -> None:
+            while not stop.is_set():
+                with connect(protocol, address) as client:
+                    while not stop.wait(0.01):
+                        amount = added(client, protocol, model, value)
+                        with lock:
+                            answers[protocol, amount] += 1
+                        if not keep_alive:
+                            break
+
+        return job
+
+    kinds = [(protocol, keep) for protocol in CLIENTS for keep in (True, True, False)]
+    with repeating(*(caller(each, n, keep_alive=keep) for n, (each, keep) in enumerate(kinds))):
+        yield answers

@@ -1,0 +1,238 @@
+"""What a model's owner sees, one situation at a time."""
+
+import asyncio
+import json
+from datetime import timedelta
+
+import pytest
+
+from batchyard_operator.cluster import ApiError
+from batchyard_operator.objects import (
+    CONFIG_MAP,
+    DEPLOYMENT,
+    MODEL,
+    POD,
+    RECORD,
+    SERVICE,
+    timestamp,
+)
+from tests.operator.fakes import KEY, NOW, READY_POD, SETTINGS
+
+NEWER = SETTINGS.model_copy(update={"cpu_image": "batchyard:2", "drain_seconds": 20})
+
+
+def image(deployment: dict) -> str:
+    return deployment["spec"]["template"]["spec"]["containers"][0]["image"]
+
+
+def test_a_new_model_is_not_ready_until_all_its_pods_are(world):
+    world.apply(replicas=2)
+    world.settle(lambda pod: READY_POD if pod.endswith("-0") else None)
+    assert [(each["type"], each["status"]) for each in world.status["conditions"]] == [
+        ("Ready", "False"),
+        ("Reconciling", "True"),
+    ]
+    assert "1 of 2 pods ready" in world.ready["message"]
+    world.settle()
+    assert [(each["type"], each["status"]) for each in world.status["conditions"]] == [
+        ("Ready", "True")
+    ]
+    assert world.event_reasons == ["RevisionCreated", "Serving"]
+
+
+def test_nothing_is_written_when_nothing_changed_even_by_a_newer_operator(serving):
+    serving.now += timedelta(hours=1)
+    serving.reconcile()
+    serving.restart(NEWER)
+    serving.reconcile()
+    assert serving.api.writes == serving.api.events == []
+
+
+def test_a_revision_keeps_its_image_and_the_next_one_gets_the_new(serving):
+    serving.restart(NEWER)
+    for kind in (DEPLOYMENT, RECORD, DEPLOYMENT):
+        serving.api.remove(kind, f"net-{serving.selected}")
+        serving.settle()
+        assert [image(each) for each in serving.api.all(DEPLOYMENT)] == ["batchyard:1"]
+    serving.apply(version=2)
+    serving.settle()
+    assert [image(each) for each in serving.api.all(DEPLOYMENT)] == ["batchyard:2"]
+
+
+def test_the_service_moves_when_the_new_revision_has_as_many_pods(serving):
+    old = serving.selected
+    serving.apply(version=2, replicas=2)
+    serving.settle(lambda pod: READY_POD if pod.endswith("-0") else None)
+    assert serving.selected == serving.status["servingRevision"] == old
+    assert (serving.ready["status"], serving.ready["observedGeneration"]) == ("False", 2)
+    assert serving.status["readyReplicas"] == 2
+    serving.settle()
+    assert serving.revisions == {serving.selected} != {old}
+    assert not [name for _, name in serving.api.items if old in name]
+
+
+def test_ready_waits_for_old_pods_to_drain_but_not_for_one_on_a_lost_node(serving):
+    pod = serving.api.all(POD)[0]
+    serving.apply(version=2)
+    serving.settle()
+    pod["metadata"]["deletionTimestamp"] = timestamp(NOW + timedelta(seconds=50))
+    serving.api.put(POD, pod)
+    assert serving.reconcile(), "no watch tells when the deadline passes"
+    assert (serving.ready["reason"], serving.status["replicas"]) == ("Draining", 1)
+    serving.now += timedelta(seconds=51)
+    serving.reconcile()
+    assert serving.ready["status"] == "True"
+
+
+def test_a_revision_that_has_served_outlives_an_outage_beside_a_broken_one(serving):
+    old = serving.selected
+    serving.apply(version=2, replicas=2)
+    serving.settle(lambda _: {"phase": "Pending"})
+    serving.api.remove(SERVICE, "net")
+    serving.api.remove(CONFIG_MAP, f"net-{old}")
+    serving.reconcile()
+    assert serving.selected == old
+    config = serving.api.items[CONFIG_MAP, f"net-{old}"]["data"]["model.json"]
+    assert "version" not in json.loads(config)["spec"]
+
+
+def test_a_revision_that_never_served_gives_way_before_the_next_needs_its_gpu(world):
+    world.apply(gpu={})
+    world.settle(lambda _: None)
+    broken = world.selected
+    world.apply(gpu={}, version=2)
+    world.reconcile()
+    assert world.revisions == {world.selected} != {broken}
+
+
+def test_at_zero_replicas_the_spec_takes_over_at_once(serving):
+    serving.apply(version=2, replicas=0)
+    serving.settle()
+    assert serving.revisions == {serving.status["targetRevision"]} == {serving.selected}
+    assert (serving.ready["status"], serving.ready["reason"]) == ("True", "ScaledToZero")
+
+
+def test_the_transition_time_moves_only_when_ready_flips(serving):
+    serving.now += timedelta(minutes=1)
+    serving.apply(replicas=1)
+    serving.settle()
+    assert serving.ready["lastTransitionTime"] == timestamp(NOW)
+    serving.apply(replicas=2)
+    serving.reconcile()
+    assert serving.ready["lastTransitionTime"] == timestamp(serving.now)
+
+
+def test_editing_a_source_wakes_the_model_and_leaves_the_old_copy_alone(world):
+    world.source("one")
+    world.apply("configmap://files")
+    world.settle()
+    old = world.selected
+
+    async def edit_while_working() -> None:
+        worker = asyncio.create_task(world.reconciler.queue.work(world.reconciler.reconcile))
+        for content in ("one", "two"):
+            world.source(content)
+            world.deliver()
+            await asyncio.sleep(0.1)
+        worker.cancel()
+
+    asyncio.run(edit_while_working())
+    new = world.status["targetRevision"]
+    copies = [world.api.items[CONFIG_MAP, f"net-{each}-source-0"] for each in (old, new)]
+    assert [each["data"]["model.onnx"] for each in copies] == ["one", "two"]
+
+
+def test_an_invalid_spec_is_reported_while_the_old_revision_serves_and_scales(serving):
+    old = serving.selected
+    serving.apply(gpu=1, replicas=3)
+    serving.settle()
+    assert serving.ready["reason"] == "InvalidSpec"
+    assert "write gpu: {count: 1}" in serving.ready["message"]
+    assert (serving.selected, serving.status["readyReplicas"]) == (old, 3)
+    assert "targetRevision" not in serving.status
+
+
+@pytest.mark.parametrize("stored", [{}, {"spec": {}}, {"spec": {"replicas": -1, "source": 3}}])
+def test_a_model_with_next_to_no_spec_is_reported(world, stored):
+    world.api.put(MODEL, MODEL.header() | {"metadata": {"name": KEY.name}} | stored)
+    world.reconcile()
+    assert world.ready["reason"] == "InvalidSpec"
+
+
+@pytest.mark.parametrize("kind", [RECORD, CONFIG_MAP, SERVICE, DEPLOYMENT], ids=lambda k: k.name)
+def test_a_namesake_of_a_new_revision_holds_it_back_until_it_goes(serving, kind):
+    old = serving.selected
+    serving.apply(version=2)
+    serving.reconcile()
+    name = f"net-{serving.status['targetRevision']}"
+    serving.apply(version=1)
+    serving.settle()
+
+    theirs = serving.api.put(kind, {"metadata": {"name": name}})
+    serving.apply(version=2)
+    serving.settle()
+    assert (serving.ready["reason"], serving.selected) == ("NameTaken", old)
+    assert [item for (_, each), item in serving.api.items.items() if each == name] == [theirs]
+    assert serving.reconcile(), "no watch tells when an unlabelled object goes"
+    serving.api.remove(kind, name)
+    serving.settle()
+    assert f"net-{serving.selected}" == name
+
+
+def test_a_model_made_again_waits_for_its_predecessors_objects(serving):
+    serving.api.remove(MODEL, KEY.name)
+    serving.apply()
+    serving.reconcile()
+    assert serving.ready["reason"] == "Starting"
+    assert {kind for _, kind, _ in serving.api.writes} == {MODEL}
+
+
+def test_a_model_that_is_being_deleted_is_left_to_the_garbage_collector(serving):
+    serving.api.patch(MODEL, KEY.name, {"metadata": {"deletionTimestamp": timestamp(NOW)}})
+    serving.api.remove(SERVICE, "net")
+    serving.reconcile()
+    assert serving.api.writes == []
+
+
+@pytest.mark.parametrize(("code", "reason"), [(403, "WriteRefused"), (500, "Starting")])
+def test_the_old_revision_stays_if_the_service_cannot_be_moved(serving, code, reason):
+    old = serving.selected
+    serving.apply(version=2)
+    serving.reconcile()
+    serving.run_pods()
+    serving.api.intercept = lambda _, kind, name: code if (kind, name) == (SERVICE, "net") else None
+    with pytest.raises(ApiError):
+        serving.reconcile()
+    assert old in serving.revisions
+    assert (serving.ready["reason"], serving.status["servingRevision"]) == (reason, old)
+
+
+def edited_by(manager: str, fields: dict) -> dict:
+    return {"managedFields": [{"manager": manager, "fieldsV1": {"f:spec": fields}}]}
+
+
+def test_an_added_field_is_removed_but_a_rollout_restart_is_kept(serving):
+    name, key = f"net-{serving.selected}", "kubectl.kubernetes.io/restartedAt"
+    restart = {"template": {"metadata": {"annotations": {key: "noon"}}}}
+    fields = {"f:template": {"f:metadata": {"f:annotations": {".": {}, f"f:{key}": {}}}}}
+    patch = {"metadata": edited_by("kubectl-rollout", fields), "spec": restart}
+    wanted = serving.api.patch(DEPLOYMENT, name, patch)["spec"]
+    serving.reconcile()
+    assert serving.api.writes == []
+
+    patch = {"metadata": edited_by("kubectl-edit", {"f:paused": {}}), "spec": {"paused": True}}
+    serving.api.patch(DEPLOYMENT, name, patch)
+    serving.settle()
+    assert serving.api.items[DEPLOYMENT, name]["spec"] == wanted
+    [event] = serving.api.events
+    assert event["message"] == f"Undid changes to Deployment {name} by kubectl-edit."
+
+
+def test_a_deletion_that_no_watch_reported_is_found_by_the_resync(serving):
+    serving.api.remove(SERVICE, "net")
+    serving.api.news.clear()
+    serving.reconcile()
+    assert serving.selected is None
+    asyncio.run(serving.reconciler.resync())
+    serving.reconcile()
+    assert serving.selected == serving.status["servingRevision"]
