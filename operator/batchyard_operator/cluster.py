@@ -1,19 +1,19 @@
 """The operator's calls to the Kubernetes API, in plain JSON."""
 
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from http import HTTPStatus
 from typing import Protocol
 
-from batchyard_operator.objects import MANAGER, Kind, Object, Ref
+from batchyard_operator.objects import MANAGER, Kind, Object, Ref, dig
 
 _PAGE = 250
 
 
 class ApiError(OSError):
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, causes: Collection[str] = ()) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.causes = status, causes
 
     @property
     def is_refusal(self) -> bool:
@@ -83,17 +83,19 @@ class Cluster:
         query = (query or {}) | manager
         status, data = await self._send(method, path, query, body, f"application/{form}")
         if status >= HTTPStatus.MULTIPLE_CHOICES:
-            raise ApiError(status, _complaint(status, data))
+            raise _error(status, data)
         reply: Object = json.loads(data)
         return reply
 
 
-def _complaint(status: int, data: bytes) -> str:
+def _error(status: int, data: bytes) -> ApiError:
     try:
-        return str(json.loads(data)["message"])
+        reply = json.loads(data)
+        causes = [each.get("reason") for each in dig(reply, "details", "causes") or []]
+        return ApiError(status, reply["message"], causes)
     except (ValueError, KeyError, TypeError):
         # A proxy in front of the API server answers in its own way.
-        return f"HTTP {status}: {data[:200].decode(errors='replace').strip()}"
+        return ApiError(status, f"HTTP {status}: {data[:200].decode(errors='replace').strip()}")
 
 
 def _path(namespace: str | None, kind: Kind, name: str = "", subresource: str = "") -> str:

@@ -89,6 +89,8 @@ class Reconciler:
             try:
                 observed = await self._take(key, step, observed)
             except OSError as error:
+                if isinstance(error, ApiError) and "NamespaceTerminating" in error.causes:
+                    return None
                 failure = error
                 if isinstance(error, ApiError) and error.is_refusal:
                     message = f"Could not {step.verb.value} {step.ref}: {printable(str(error))}"

@@ -43,6 +43,8 @@ class WorkQueue(Generic[Key]):
                 # Trouble in reaching the API is routine; anything else is a bug worth a traceback.
                 bug = not isinstance(error, OSError)
                 log.warning("%s: %s; trying again in %gs", key, error, delay, exc_info=bug)
+                # A failed attempt's own writes come back as news, which must not skip the wait.
+                self._wanted.discard(key)
             self._busy.remove(key)
             if key in self._wanted:
                 self._line.put_nowait(key)

@@ -66,6 +66,7 @@ class FakeApi:
         self.writes: list[tuple[str, Kind, str]] = []
         self.events: list[dict] = []
         self.intercept: Callable[[str, Kind, str], int | None] = lambda *_: None
+        self.causes: list[str] = []
         self.version = 0
 
     def all(self, kind: Kind) -> list[dict]:
@@ -112,7 +113,8 @@ class FakeApi:
                 method, kind, name, body, creates="apply" in content_type
             )
         if isinstance(reply, int):
-            return reply, json.dumps({"message": f"turned down with {reply}"}).encode()
+            details = {"causes": [{"reason": each} for each in self.causes]}
+            return reply, json.dumps({"message": f"HTTP {reply}", "details": details}).encode()
         return 200, json.dumps(reply).encode()
 
     def _page(self, kind: Kind, query: dict) -> dict:

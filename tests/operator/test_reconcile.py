@@ -194,6 +194,23 @@ def test_a_model_that_is_being_deleted_is_left_to_the_garbage_collector(serving)
     assert serving.api.writes == []
 
 
+def test_a_namespace_that_is_being_deleted_is_no_failure(serving):
+    serving.api.remove(SERVICE, "net")
+    serving.api.causes = ["NamespaceTerminating"]
+    serving.api.intercept = lambda _, kind, name: 403 if kind == SERVICE else None
+    assert serving.reconcile() is None
+    assert serving.api.writes == []
+
+
+def test_a_working_revision_is_kept_when_both_service_and_status_are_lost(serving):
+    old = serving.selected
+    serving.apply(version=2)
+    serving.api.patch(MODEL, KEY.name, {"status": None})
+    serving.api.remove(SERVICE, "net")
+    serving.reconcile()
+    assert serving.selected == old
+
+
 @pytest.mark.parametrize(("code", "reason"), [(403, "WriteRefused"), (500, "Starting")])
 def test_the_old_revision_stays_if_the_service_cannot_be_moved(serving, code, reason):
     old = serving.selected

@@ -54,3 +54,16 @@ def test_failures_back_off_up_to_a_limit_and_a_success_resets_it(caplog):
 
     assert len(run(handle, ["a"], 7)) == 7
     assert [record.args[-1] for record in caplog.records] == [0.01, 0.02, 0.04, 0.04, 0.01]
+
+
+def test_a_failure_that_causes_news_still_waits():
+    times = []
+
+    async def handle(queue, key, call):
+        times.append(asyncio.get_running_loop().time())
+        if call < 4:
+            queue.add(key)
+            raise ConnectionError("refused, in other words each time")
+
+    run(handle, ["a"], 4)
+    assert times[-1] - times[0] > 0.06
