@@ -108,7 +108,6 @@ def test_the_webhook_replaces_a_lost_certificate_without_refusing_an_apply(syste
 
 
 def test_a_slow_load_is_not_killed_by_its_probes(shared):
-    """F29."""
     shared.wait_ready("slow", 180)
     [pod] = shared.pods("slow")
     [container] = pod["status"]["containerStatuses"]

@@ -53,7 +53,7 @@ def test_an_upgrade_writes_nothing_and_only_new_revisions_get_its_values(
 
 
 def test_a_gpu_model_does_not_fall_back_to_the_cpu(kubectl, upgraded, gpus):
-    """F18: the image has no CUDA."""
+    """The image has no CUDA."""
     kubectl.apply(manifest("adder", gpu={"count": 1}))
     assert "CUDA" in kubectl.wait_reason("adder", "LoadFailed")
     assert kubectl.get("im", "adder")["status"]["readyReplicas"] == 0

@@ -5,7 +5,7 @@ from e2e.models import CLIENTS, adder, ask, config_map, load, manifest, v1
 
 
 def test_a_spec_change_under_load_fails_no_request(kubectl):
-    """F22: the old pods get SIGTERM with callers connected, and drain within the grace period."""
+    """The old pods get SIGTERM with callers connected, and drain within the grace period."""
     kubectl.apply(manifest("adder", replicas=2))
     old = kubectl.wait_ready("adder")["servingRevision"]
     with load(kubectl.address("adder"), "adder") as answers:
@@ -24,7 +24,7 @@ def test_a_spec_change_under_load_fails_no_request(kubectl):
 
 
 def test_a_corrupt_revision_never_serves_and_reverting_recovers(kubectl):
-    """F29, with the change made by editing the ConfigMap that the model is made from."""
+    """The change is made by editing the ConfigMap that the model is made from."""
     kubectl.apply(manifest("adder"))
     good = kubectl.wait_ready("adder")["servingRevision"]
     pods = kubectl.pod_runs("adder")

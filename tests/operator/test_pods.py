@@ -60,14 +60,12 @@ def test_each_volume_is_mounted_once_where_the_server_is_told_to_look():
 
 
 def test_the_grace_period_covers_the_drain_and_the_requests_after_it():
-    """F22."""
     template, container = rendered(SETTINGS.model_copy(update={"drain_seconds": 100}))
     assert {"--drain-seconds=100", "--exit-timeout-secs=30"} <= set(container["args"])
     assert template["spec"]["terminationGracePeriodSeconds"] > 130
 
 
 def test_liveness_waits_for_a_load_of_any_length():
-    """F29."""
     startup = rendered()[1]["startupProbe"]
     assert startup["httpGet"]["path"] == "/v2/health/ready"
     assert startup["periodSeconds"] * startup["failureThreshold"] > 365 * 24 * 3600
