@@ -53,14 +53,14 @@ spec:
     schema:
       openAPIV3Schema:
         type: object
-        description: An ONNX model, served with dynamic batching behind a Service of the same name.
+        description: An ONNX model, a Python model or an ensemble, behind a Service of the same name.
         properties:
           spec:
             x-kubernetes-preserve-unknown-fields: true
             properties:
               format:
                 x-kubernetes-preserve-unknown-fields: true
-                description: '(string, required) The kind of model: onnx.'
+                description: '(string, required) The kind of model: onnx, python or ensemble.'
               modelName:
                 x-kubernetes-preserve-unknown-fields: true
                 description: (string) The name that callers use. The default is metadata.name.
@@ -69,26 +69,31 @@ spec:
                 description: (integer, default 1) The version that callers see and may ask for.
               source:
                 x-kubernetes-preserve-unknown-fields: true
-                description: (object, required) Where the model's files are.
+                description: (object) Where the model's files are. An ensemble has none, other than labels.
                 properties:
                   uri:
                     x-kubernetes-preserve-unknown-fields: true
-                    description: '(string, required) An ONNX file, or a folder that holds model.onnx:
-                      https://host/path/model.onnx, hf://owner/repository[@revision]/path/model.onnx,
+                    description: '(string, required) The model file, or a folder that holds model.onnx
+                      or model.py: https://host/path/model.onnx, hf://owner/repository[@revision]/path/model.onnx,
                       pvc://claim/path, configmap://name[/key] or, outside a cluster, a path relative
-                      to the manifest. Weights in external data files are taken from beside it.'
+                      to the manifest. An ONNX model''s external data files are taken from beside it.'
+                  entry:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (string) The model file's path in the folder that uri names, such as
+                      1/model.onnx, if it is not model.onnx or model.py. Other paths in the spec start
+                      from that folder.
                   sha256:
                     x-kubernetes-preserve-unknown-fields: true
-                    description: (string) The ONNX file's SHA-256, checked at every load.
+                    description: (string) The model file's SHA-256, checked at every load.
                   files:
                     x-kubernetes-preserve-unknown-fields: true
-                    description: (array) Files from elsewhere to lay beside the model file.
+                    description: (array) Files from elsewhere to lay in the model's folder.
                     items:
                       x-kubernetes-preserve-unknown-fields: true
                       properties:
                         path:
                           x-kubernetes-preserve-unknown-fields: true
-                          description: (string, required) Where the file goes, relative to the model file.
+                          description: (string, required) Where the file goes, in the model's folder.
                         uri:
                           x-kubernetes-preserve-unknown-fields: true
                           description: (string, required) Where the file is, in any form that source.uri
@@ -129,8 +134,16 @@ spec:
                         x-kubernetes-preserve-unknown-fields: true
                     optional:
                       x-kubernetes-preserve-unknown-fields: true
-                      description: (boolean, default false) Whether a request may leave it out. The model
+                      description: (boolean, default false) Whether a request may leave it out. An ONNX
                         file needs a default.
+                    ragged:
+                      x-kubernetes-preserve-unknown-fields: true
+                      description: (boolean, default false) Whether requests share a batch whatever its
+                        shape. An ONNX model gets their values end to end, on one axis.
+                    imageLayout:
+                      x-kubernetes-preserve-unknown-fields: true
+                      description: '(string) NCHW or NHWC: a hint that image clients read from the model''s
+                        config.'
               outputs:
                 x-kubernetes-preserve-unknown-fields: true
                 description: (array, required) The tensors that callers get back.
@@ -161,8 +174,13 @@ spec:
                         x-kubernetes-preserve-unknown-fields: true
                     labels:
                       x-kubernetes-preserve-unknown-fields: true
-                      description: (string) A text file beside the model with one class name a line, for
-                        callers that ask for the best classes.
+                      description: (string) A text file in the model's folder with one class name a line,
+                        for callers that ask for the best classes.
+                    splitLike:
+                      x-kubernetes-preserve-unknown-fields: true
+                      description: (string) An input, usually a ragged one. The model returns one value
+                        for each of that input's, end to end, and each caller gets its own in the shape
+                        that it sent.
               maxLengths:
                 x-kubernetes-preserve-unknown-fields: true
                 description: '(object) The longest that a named axis may be, such as {seq: 512}.'
@@ -214,6 +232,37 @@ spec:
                           be trimmed from such an axis, so it is returned as the model made it.
                         items:
                           x-kubernetes-preserve-unknown-fields: true
+                  preferredSizes:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (array) Numbers of rows at which a batch leaves without waiting out maxDelay.
+                    items:
+                      x-kubernetes-preserve-unknown-fields: true
+                  preserveOrder:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (boolean, default false) Whether answers leave in the order in which
+                      their requests arrived.
+                  derivedInputs:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (array) Inputs that the server makes for each batch, so that an ONNX
+                      model can tell where each request's part of a ragged input ends.
+                    items:
+                      x-kubernetes-preserve-unknown-fields: true
+                      properties:
+                        name:
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: (string, required) The input's name in the model file.
+                        datatype:
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: (string, required) INT32 or FP32.
+                        kind:
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: (string, required) ElementCount (the values in each request), AccumulatedElementCount
+                            (their running total), AccumulatedElementCountWithZero (the same after a 0),
+                            MaxElementCountAsShape (zeros, as many as the largest request's values), ItemShape
+                            (each row's shape) or ItemShapeFlatten (those end to end).
+                        of:
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: (string, required) The input that it describes.
               queue:
                 x-kubernetes-preserve-unknown-fields: true
                 description: (object) Limits on waiting requests, past which they get 503.
@@ -227,13 +276,124 @@ spec:
                   timeout:
                     x-kubernetes-preserve-unknown-fields: true
                     description: (string, default "60s") How long a request may wait for its turn.
+                  onTimeout:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (string, default "Reject") Reject, or Demote to let a request wait on
+                      behind the others of its level.
                   priorityLevels:
                     x-kubernetes-preserve-unknown-fields: true
                     description: (integer, default 1) Levels for a request's priority parameter. 1 runs
-                      first, and a request without one runs last.
+                      first.
+                  defaultPriority:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (integer) The level of a request that names none of them. By default,
+                      the last.
+                  levels:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (array) Limits for single levels.
+                    items:
+                      x-kubernetes-preserve-unknown-fields: true
+                      properties:
+                        priority:
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: (integer, required) The level that this is about.
+                        maxRequests:
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: (integer) The most requests that may wait at this level.
+                        timeout:
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: (string) Instead of the queue's timeout.
+                        onTimeout:
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: (string) Instead of the queue's onTimeout.
               instances:
                 x-kubernetes-preserve-unknown-fields: true
-                description: (integer) Runs at once in one pod. The default is 1, or one for each GPU.
+                description: (integer) Runs at once in one pod. The default is 1, or one for each GPU,
+                  or 64 for an ensemble.
+              warmUp:
+                x-kubernetes-preserve-unknown-fields: true
+                description: (array) Batches that must succeed before the model is ready.
+                items:
+                  x-kubernetes-preserve-unknown-fields: true
+                  properties:
+                    inputs:
+                      x-kubernetes-preserve-unknown-fields: true
+                      description: (array, required) One request's inputs.
+                      items:
+                        x-kubernetes-preserve-unknown-fields: true
+                        properties:
+                          name:
+                            x-kubernetes-preserve-unknown-fields: true
+                            description: (string, required) The input's name.
+                          shape:
+                            x-kubernetes-preserve-unknown-fields: true
+                            description: (array, required) The whole shape, as a caller would send it.
+                            items:
+                              x-kubernetes-preserve-unknown-fields: true
+                          random:
+                            x-kubernetes-preserve-unknown-fields: true
+                            description: (boolean, default false) Whether to send random values instead
+                              of zeros.
+                          file:
+                            x-kubernetes-preserve-unknown-fields: true
+                            description: (string) A file in the model's folder with the values, in the
+                              raw layout.
+                    requests:
+                      x-kubernetes-preserve-unknown-fields: true
+                      description: (integer, default 1) How many such requests make the batch.
+                    count:
+                      x-kubernetes-preserve-unknown-fields: true
+                      description: (integer, default 1) How many times each instance runs it.
+              parameters:
+                x-kubernetes-preserve-unknown-fields: true
+                description: (object) Strings for a Python model's config.
+              calls:
+                x-kubernetes-preserve-unknown-fields: true
+                description: (array) The models that a Python model's code calls, each as a name or as
+                  {model, version}.
+                items:
+                  x-kubernetes-preserve-unknown-fields: true
+                  properties:
+                    model:
+                      x-kubernetes-preserve-unknown-fields: true
+                      description: (string, required) The metadata.name of a model in the same namespace.
+                    version:
+                      x-kubernetes-preserve-unknown-fields: true
+                      description: (integer or string, default 1) That model's spec.version, or latest
+                        to follow it.
+              steps:
+                x-kubernetes-preserve-unknown-fields: true
+                description: (array) An ensemble's steps, in any order.
+                items:
+                  x-kubernetes-preserve-unknown-fields: true
+                  properties:
+                    model:
+                      x-kubernetes-preserve-unknown-fields: true
+                      description: (string, required) The metadata.name of a model in the same namespace.
+                    version:
+                      x-kubernetes-preserve-unknown-fields: true
+                      description: (integer or string, default 1) That model's spec.version, or latest
+                        to follow it.
+                    inputs:
+                      x-kubernetes-preserve-unknown-fields: true
+                      description: (object, required) For each input of the member, the ensemble's tensor
+                        that it reads.
+                    outputs:
+                      x-kubernetes-preserve-unknown-fields: true
+                      description: (object, required) For each output of the member that is needed, the
+                        ensemble's tensor that it writes.
+              adaptBatchAxis:
+                x-kubernetes-preserve-unknown-fields: true
+                description: (boolean, default false) Whether, as in Triton, an ensemble's tensor gains
+                  a first axis of 1 for a member that batches, and loses it for one that does not.
+              python:
+                x-kubernetes-preserve-unknown-fields: true
+                description: (object) Settings for Python workers.
+                properties:
+                  timeout:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: '(string, default "5m") How long execute may take. Past it the worker
+                      counts as hung: its requests fail, and it is replaced.'
               onnx:
                 x-kubernetes-preserve-unknown-fields: true
                 description: (object) Settings for ONNX Runtime.

@@ -1,9 +1,11 @@
 """Whether an InferenceModel may be applied. The webhook, `validate` and `serve` all ask here."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from batchyard_api import locations, structure
+from batchyard_api import edges, locations, structure
+from batchyard_api.edges import Neighbours
 from batchyard_api.problems import FieldPath, Problem, show
 from batchyard_api.resource import InferenceModel, Spec
 from batchyard_api.rules import RULES
@@ -14,22 +16,59 @@ class Verdict:
     model: InferenceModel | None
     """None exactly when there are problems."""
     problems: list[Problem]
+    warnings: list[Problem]
 
 
-def check(manifest: object, *, in_cluster: bool = False) -> Verdict:
-    """Every problem of `manifest`, which is a whole object as JSON would hold it."""
+def check(
+    manifest: object, *, neighbours: Neighbours | None = None, in_cluster: bool = False
+) -> Verdict:
+    """Every problem of `manifest`, which is a whole object as JSON would hold it.
+
+    Without `neighbours`, nothing is said about the models that it names.
+    """
     reading = structure.read(manifest)
-    problems = reading.problems
+    found = list(reading.problems)
+
+    def is_trusted(paths: Iterable[str]) -> bool:
+        needs = [("spec", *path.split(".")) for path in paths]
+        return not any(_under(path, guess) for path in needs for guess in reading.guessed)
+
     if reading.model:
         spec = reading.model.spec
-        found = list(_local_sources(spec)) if in_cluster else []
+        across = list(_local_sources(spec)) if in_cluster else []
         for rule in RULES:
-            needs = [("spec", *path.split(".")) for path in rule.reads]
-            if not any(_under(path, guess) for path in needs for guess in reading.guessed):
-                found += rule.check(spec)
-        problems += [p for p in found if not any(_under(p.path, at) for at in reading.guessed)]
-    problems.sort(key=lambda problem: structure.position(problem.path))
-    return Verdict(None if problems else reading.model, problems)
+            across += rule.check(spec) if is_trusted(rule.reads) else ()
+        if neighbours is not None and is_trusted(edges.READS):
+            across += edges.check(reading.model.metadata.name, spec, neighbours)
+        found += [p for p in across if not any(_under(p.path, at) for at in reading.guessed)]
+    found.sort(key=lambda problem: structure.position(problem.path))
+    problems = [each for each in found if not each.warning]
+    warnings = [each for each in found if each.warning]
+    return Verdict(None if problems else reading.model, problems, warnings)
+
+
+def check_together(manifests: Sequence[object]) -> list[Verdict]:
+    """Check each manifest with the others of its namespace as its neighbours."""
+    alone = [check(manifest) for manifest in manifests]
+    namespaces: dict[str | None, dict[str, Spec]] = defaultdict(dict)
+    for model in filter(None, (verdict.model for verdict in alone)):
+        namespaces[model.metadata.namespace][model.metadata.name] = model.spec
+    return [
+        verdict
+        if verdict.model and not verdict.model.spec.members
+        else check(manifest, neighbours=namespaces[identity(manifest)[0]])
+        for manifest, verdict in zip(manifests, alone, strict=True)
+    ]
+
+
+def identity(manifest: object) -> tuple[str | None, str | None]:
+    """The namespace and name of a manifest that may be invalid."""
+    metadata = manifest.get("metadata") if isinstance(manifest, dict) else None
+    parts = [
+        metadata.get(key) if isinstance(metadata, dict) else None for key in ("namespace", "name")
+    ]
+    namespace, name = (part if isinstance(part, str) else None for part in parts)
+    return namespace, name
 
 
 def _under(path: FieldPath, parent: FieldPath) -> bool:
@@ -38,7 +77,7 @@ def _under(path: FieldPath, parent: FieldPath) -> bool:
 
 
 def _local_sources(spec: Spec) -> Iterator[Problem]:
-    for index, location in enumerate(spec.source.locations):
+    for index, location in enumerate(spec.locations):
         if location.scheme == locations.LOCAL:
             yield Problem(
                 ("spec", "source", *(("files", index - 1) if index else ()), "uri"),

@@ -18,7 +18,7 @@ from batchyard_api.status import READY, Status
 Schema = dict[str, Any]
 
 _HEADER = "# Generated from batchyard_api by `make generate`. Do not edit.\n"
-_DESCRIPTION = "An ONNX model, served with dynamic batching behind a Service of the same name."
+_DESCRIPTION = "An ONNX model, a Python model or an ensemble, behind a Service of the same name."
 _READY = f'.status.conditions[?(@.type=="{READY}")]'
 _COLUMNS = [
     {"name": "Ready", "type": "string", "jsonPath": f"{_READY}.status"},
@@ -112,7 +112,7 @@ def _inlined(model: type[BaseModel]) -> Schema:
 def _described(node: Schema, *, required: bool = False) -> Schema:
     schema: Schema = {"x-kubernetes-preserve-unknown-fields": True}
     if "description" in node:
-        notes = [node["type"], *["required"] * required]
+        notes = [node.get("type", "integer or string"), *["required"] * required]
         if node.get("default") not in (None, [], {}):
             notes.append(f"default {json.dumps(node['default'])}")
         schema["description"] = f"({', '.join(notes)}) {node['description']}"

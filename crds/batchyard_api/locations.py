@@ -8,7 +8,6 @@ from batchyard_api.fields import OBJECT_NAME, Refusal
 from batchyard_api.problems import did_you_mean, show
 
 LOCAL = "local"
-MODEL_FILE = "model.onnx"
 SCHEMES = {
     "https": "https://host/path/model.onnx",
     "hf": "hf://owner/repository[@revision]/path/model.onnx",

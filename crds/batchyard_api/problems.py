@@ -20,6 +20,8 @@ class Problem:
     found: str
     expected: str
     fix: str
+    warning: bool = False
+    """Whether the manifest is admitted all the same."""
 
     @property
     def field(self) -> str:

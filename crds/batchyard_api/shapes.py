@@ -83,6 +83,19 @@ def same_order(one: Sequence[int], other: Sequence[int]) -> bool:
     return ours <= theirs or theirs <= ours
 
 
+def adapted(given: Shape, taken: Shape) -> Shape:
+    """`given` with a first axis of 1 gained or lost, if Triton would do that to feed `taken`."""
+    if len(given) == len(taken) - 1 and (has_batch(taken) or taken[0] == ANY):
+        return [1, *given]
+    if (
+        len(given) == len(taken) + 1
+        and not has_batch(taken)
+        and (is_free(given[0]) or given[0] == 1)
+    ):
+        return given[1:]
+    return given
+
+
 def can_reshape(shape: Shape, target: Shape) -> bool:
     """Whether every tensor of `shape` is also one of `target`, with its free axes kept whole."""
     ours, theirs = ([axis for axis in each if is_free(axis)] for each in (shape, target))

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from batchyard_api import shapes
 from batchyard_api.datatypes import DATATYPES
 from batchyard_api.problems import FieldPath, Problem, did_you_mean, listing, printable, show
-from batchyard_api.resource import Spec, Tensor
+from batchyard_api.resource import Spec
 from batchyard_api.shapes import BATCH, is_free
+from batchyard_api.tensors import Input, Output, Tensor
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Signature:
 
 
 def compare(spec: Spec, signature: Signature) -> list[Problem]:
-    problems = list(_defaults(spec, signature))
+    problems = [*_defaults(spec, signature), *_derived(spec, signature)]
     for side in ("inputs", "outputs"):
         ports: Mapping[str, Port] = getattr(signature, side)
         tensors: list[Tensor] = getattr(spec, side)
@@ -46,8 +47,9 @@ def compare(spec: Spec, signature: Signature) -> list[Problem]:
 
 def _defaults(spec: Spec, signature: Signature) -> Iterator[Problem]:
     declared = {tensor.name: index for index, tensor in enumerate(spec.inputs)}
+    derived = {each.name for each in spec.batching.derived_inputs} if spec.batching else ()
     for name, port in signature.inputs.items():
-        if port.has_default:
+        if port.has_default or name in derived:
             continue
         expected = f"input {show(name)} in every request: the model file has no default for it"
         if name not in declared:
@@ -57,6 +59,19 @@ def _defaults(spec: Spec, signature: Signature) -> Iterator[Problem]:
         elif spec.inputs[declared[name]].optional:
             path = ("spec", "inputs", declared[name], "optional")
             yield Problem(path, "true", expected, "remove optional")
+
+
+def _derived(spec: Spec, signature: Signature) -> Iterator[Problem]:
+    for index, each in enumerate(spec.batching.derived_inputs if spec.batching else []):
+        port = signature.inputs.get(each.name)
+        if not port or port.datatype != each.datatype:
+            inputs = (f"{show(name)} ({at.datatype})" for name, at in signature.inputs.items())
+            yield Problem(
+                ("spec", "batching", "derivedInputs", index),
+                f"{show(each.name)} ({each.datatype})",
+                f"one of the model file's inputs: {', '.join(inputs)}",
+                "use its name and datatype",
+            )
 
 
 def _differences(path: FieldPath, tensor: Tensor, port: Port, spec: Spec) -> Iterator[Problem]:
@@ -73,7 +88,14 @@ def _differences(path: FieldPath, tensor: Tensor, port: Port, spec: Spec) -> Ite
     if tensor.datatype != port.datatype:
         expected = f"{port.datatype}, as {name} has in the model file"
         yield Problem((*path, "datatype"), tensor.datatype, expected, f"write {port.datatype}")
-    if port.shape is not None and (fix := _shape_fix(tensor, port.shape, spec)):
+    if isinstance(tensor, Output) and tensor.split_like:
+        return
+    if isinstance(tensor, Input) and tensor.ragged:
+        if port.shape is not None and (len(port.shape) != 1 or not is_free(port.shape[0])):
+            found = f"true, but {name} is {printable(shapes.spell(port.shape))} in the model file"
+            expected = "one free axis there, along which the requests' values are joined"
+            yield Problem((*path, "ragged"), found, expected, "remove ragged, or export it again")
+    elif port.shape is not None and (fix := _shape_fix(tensor, port.shape, spec)):
         yield Problem(
             (*path, "shape" if tensor.model_shape is None else "modelShape"),
             f"{shapes.spell(tensor.shape_in_model)} for {name}",

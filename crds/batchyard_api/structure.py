@@ -40,6 +40,12 @@ _EXAMPLES: dict[Any, Any] = {
     "maxSize": 64,
     "axis": "seq",
     "buckets": [32, 64, 128],
+    "model": "encoder",
+}
+_EXAMPLES_WITHIN: dict[str | int, dict[str | int, Any]] = {
+    "steps": {"inputs": {"x": "text"}, "outputs": {"scores": "scores"}},
+    "warmUp": {"inputs": [{"name": "x", "shape": [1, 4]}], "shape": [1, 4]},
+    "batching": {"kind": "ElementCount"},
 }
 _SECTION_EXAMPLES = {"gpu": "{count: 1}", "batching": "{maxSize: 64}", "source": "{uri: ...}"}
 
@@ -51,12 +57,15 @@ _ELSEWHERE = {
     "dynamic_batching": "write spec.batching, as in {maxSize: 64}",
     "max_queue_delay_microseconds": "write spec.batching.maxDelay, as in 2ms",
     "instance_group": "write spec.instances and spec.gpu",
-    "platform": "write spec.format: onnx",
-    "backend": "write spec.format: onnx",
+    "platform": "write spec.format",
+    "backend": "write spec.format",
+    "ensemble_scheduling": "write spec.steps",
+    "input_map": "write inputs",
+    "output_map": "write outputs",
     "storageUri": "write spec.source.uri",
     "nvidia.com/gpu": "ask for GPUs with spec.gpu, as in {count: 1}",
 }
-_NOT_SERVED = ("steps", "placement", "members", "calls", "parameters", "rollout", "access")
+_NOT_SERVED = ("placement", "members", "rollout", "access")
 _KINDS = {
     "string_type": "a string",
     "int_type": "a whole number",
@@ -144,16 +153,16 @@ def _stand_in(manifest: Any, path: FieldPath, *, missing: bool) -> FieldPath:
     parent, key = _at(manifest, path[:-1]), path[-1]
     known = _fields_at(path[:-1]).get(str(key))
     if isinstance(parent, list):
-        if path[-2] in ("shape", "modelShape"):
+        if path[1] in ("inputs", "outputs") and path[-2] in ("shape", "modelShape"):
             parent[int(key)] = shapes.ANY
-        elif path[-2] in ("inputs", "outputs"):
+        elif path[1] in ("inputs", "outputs"):
             parent[int(key)] = copy.deepcopy(_TENSOR)
         else:
             del parent[int(key)]
             return path[:-1]
-    elif known and known.is_required() and key in _EXAMPLES:
-        parent[key] = copy.deepcopy(_EXAMPLES[key])
-    elif missing:
+    elif known and known.is_required() and (example := _example(path)):
+        parent[key] = copy.deepcopy(example)
+    elif missing or (known and known.is_required()):
         return _stand_in(manifest, path[:-1], missing=False)
     elif isinstance(parent, dict):
         parent.pop(key, None)
@@ -165,13 +174,11 @@ def _explain(path: FieldPath, error: ErrorDetails) -> Problem:
     if isinstance(refusal := context.get("error"), Refusal):
         return Problem(path, refusal.found or show(value), refusal.expected, refusal.fix)
     if kind == "missing":
-        example = (
-            f", as in {path[-1]}: {show(_EXAMPLES[path[-1]])}" if path[-1] in _EXAMPLES else ""
-        )
+        example = f", as in {path[-1]}: {show(_example(path))}" if _example(path) else ""
         return Problem(path, "nothing", "this field, which is required", f"add it{example}")
     if kind == "too_short":
-        example = show(_EXAMPLES[path[-1]])
-        return Problem(path, "an empty list", "at least one item", f"fill it in, as in {example}")
+        fix = f"fill it in, as in {show(_example(path))}"
+        return Problem(path, "an empty list", "at least one item", fix)
     if kind == "too_long":
         found = count(len(value), "item")
         return Problem(path, found, f"at most {context['max_length']}", "use fewer")
@@ -189,8 +196,8 @@ def _fix_for_kind(path: FieldPath, kind: str, value: object, expected: str) -> s
         return "remove the quotes"
     if kind == "bool_type" and value in ("true", "false"):
         return "remove the quotes"
-    if kind == "list_type" and key in _EXAMPLES:
-        return f"write a list, as in {show(_EXAMPLES[key])}"
+    if kind == "list_type" and _example(path):
+        return f"write a list, as in {show(_example(path))}"
     if kind == "model_type" and key in _SECTION_EXAMPLES:
         return f"write {key}: {_SECTION_EXAMPLES[str(key)]}"
     if kind == "model_type":
@@ -220,6 +227,11 @@ def _unknown_field(path: FieldPath, parent: dict[str, Any]) -> tuple[Problem, st
     return Problem(path, "an unknown field", expected, fix), None if meant in parent else meant
 
 
+def _example(path: FieldPath) -> Any:
+    within = _EXAMPLES_WITHIN.get(path[1], {}) if len(path) > 2 else {}
+    return within.get(path[-1]) or _EXAMPLES.get(path[-1])
+
+
 def _at(value: Any, path: FieldPath) -> Any:
     for step in path:
         value = value[step]
@@ -241,7 +253,7 @@ def _fields(section: type[BaseModel] | None) -> dict[str, FieldInfo]:
 
 
 def _section_in(annotation: Any) -> type[BaseModel] | None:
-    if typing.get_origin(annotation) in (list, typing.Union, types.UnionType):
+    if typing.get_origin(annotation) in (list, typing.Annotated, typing.Union, types.UnionType):
         return _section_in(typing.get_args(annotation)[0])
     is_section = isinstance(annotation, type) and issubclass(annotation, BaseModel)
     return annotation if is_section else None

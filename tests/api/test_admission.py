@@ -92,7 +92,6 @@ REFUSED = [
     (one_input(modelShape=["batch", 5]), "spec.inputs[0].modelShape", "as many values as [batch,4]"),
     (one_input(modelShape=[2, 2]), "spec.inputs[0].modelShape", "write [batch,2,2]"),
     (one_input(modelShape=[4, "batch"]), "spec.inputs[0].modelShape", "cannot reorder"),
-    (one_input(optional=True), "spec.inputs", "a required input"),
     ({"batching": None}, "spec.batching", "add batching"),
     ({"inputs": [tensor("x", shape=[4])]}, "spec.batching", "write [batch,4]"),
     ({"inputs": [tensor("x"), tensor("k", shape=[])]}, "spec.inputs[1].shape", "write [batch]"),
