@@ -28,6 +28,9 @@ def serve(
     if not report.valid:
         _fail(report.as_text(), termination_log)
 
+    for warning in report.warnings:
+        print(warning.as_text("warning"), file=sys.stderr)
+
     # NumPy's BLAS would start a thread for each core of the host, and nothing here uses it.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from batchyard_runtime import server

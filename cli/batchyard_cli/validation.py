@@ -29,24 +29,23 @@ def validate(paths: list[Path], *, recursive: bool, storage: Storage | None) -> 
 
 
 def admit(paths: list[Path], *, recursive: bool) -> Report:
-    report = Report()
+    report, documents = Report(), []
     files = {file.resolve(): file for path in paths for file in _files(path, recursive)}
     for file in files.values():
         try:
-            documents = manifests.read(_bytes(file, named=file in paths))
+            documents += [
+                (file, each) for each in manifests.read(_bytes(file, named=file in paths))
+            ]
         except manifests.UnreadableError as error:
             report.errors.append(Finding(file, error.line, None, error.problem))
-            continue
-        for document in documents:
-            verdict = admission.check(document.content)
-            if verdict.model:
-                report.admitted.append(Admitted(file, document, verdict.model))
-            metadata = document.content.get("metadata")
-            name = metadata.get("name") if isinstance(metadata, dict) else None
-            report.errors += [
-                Finding(file, document.line_of(each.path), name and str(name)[:63], each)
-                for each in verdict.problems
-            ]
+    verdicts = admission.check_together([document.content for _, document in documents])
+    for (file, document), verdict in zip(documents, verdicts, strict=True):
+        if verdict.model:
+            report.admitted.append(Admitted(file, document, verdict.model))
+        name = admission.identity(document.content)[1]
+        for each in (*verdict.problems, *verdict.warnings):
+            finding = Finding(file, document.line_of(each.path), name and name[:63], each)
+            (report.warnings if each.warning else report.errors).append(finding)
     if not report.admitted and not report.errors:
         fix = "name a manifest, or a folder of them; -R also reads the folders in it"
         problem = Problem((), f"no {KIND}", f"a document with kind: {KIND}", fix)
@@ -89,8 +88,7 @@ def _bytes(file: Path, *, named: bool) -> bytes:
 
 
 def _check_files(admitted: Admitted, storage: Storage, report: Report) -> None:
-    source = admitted.model.spec.source
-    for location in source.locations:
+    for location in admitted.model.spec.locations:
         if location.volume and location.volume not in storage.mounts:
             problem = Problem(
                 ("spec", "source"),
@@ -101,11 +99,10 @@ def _check_files(admitted: Admitted, storage: Storage, report: Report) -> None:
             report.warnings.append(admitted.finding(problem))
             return
 
-    from batchyard_runtime.backends import onnx_files
+    from batchyard_runtime import loading
     from batchyard_runtime.errors import LoadError
-    from batchyard_runtime.storage import Folder
 
     try:
-        onnx_files.gather(admitted.model.spec, Folder(source, admitted.file.parent, storage))
+        loading.check_files(admitted.model.spec, admitted.file.parent, storage)
     except LoadError as error:
         report.errors += map(admitted.finding, error.problems)

@@ -1,6 +1,7 @@
 """What can go wrong. An error that a caller sees carries its own HTTP and gRPC status."""
 
 import logging
+from typing import Self
 
 from batchyard_api.problems import Problem
 
@@ -12,6 +13,10 @@ class ServingError(Exception):
     grpc_status: str
     reason = "OTHER"
     """The label on `nv_inference_request_failure`."""
+
+    def within(self, where: str) -> Self:
+        """The same kind of error, saying where it happened."""
+        return type(self)(f"{where}: {self}")
 
 
 class BadRequestError(ServingError):

@@ -3,15 +3,16 @@
 import bisect
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from batchyard_api import shapes
 from batchyard_api.problems import count, did_you_mean, listing, show
-from batchyard_api.resource import Input, Spec
+from batchyard_api.resource import Spec
 from batchyard_api.shapes import BATCH, Sizes, spell
+from batchyard_api.tensors import Input
 from batchyard_runtime import tensors
 from batchyard_runtime.errors import BadRequestError
 from batchyard_runtime.tensors import Buffer, Data
@@ -83,6 +84,15 @@ class Layout:
     kind: str
     """Equal for requests that can be joined. A string, because Python keeps a string's hash."""
 
+    def with_rows(self, rows: int) -> "Layout":
+        slots = tuple(
+            _slot(
+                slot.tensor, slot.position, (rows, *slot.sizes[1:]), {**self.lengths, BATCH: rows}
+            )
+            for slot in self.slots
+        )
+        return replace(self, slots=slots, rows=rows, lengths={**self.lengths, BATCH: rows})
+
 
 def check(spec: Spec, declared: Sequence[Declared]) -> Layout:
     positions = _positions(spec, declared)
@@ -110,7 +120,8 @@ def check(spec: Spec, declared: Sequence[Declared]) -> Layout:
         if own < pad.buckets[-1] and own not in pad.buckets:
             unpadded, lengths[pad.axis] = own, pad.buckets[bisect.bisect(pad.buckets, own)]
     slots = tuple(_slot(tensor, at, declared[at][2], lengths) for tensor, at in present)
-    kind = repr([(slot.tensor.name, slot.padded[bool(spec.batching) :]) for slot in slots])
+    first = bool(spec.batching)
+    kind = repr([(slot.tensor.name, slot.tensor.ragged or slot.padded[first:]) for slot in slots])
     has_strings = any(slot.dtype.hasobject for slot in slots)
     size = None if has_strings else sum(slot.count * slot.dtype.itemsize for slot in slots)
     return Layout(slots, lengths.get(BATCH, 1), size, lengths, unpadded, kind)
@@ -138,6 +149,8 @@ def _positions(spec: Spec, declared: Sequence[Declared]) -> dict[str, int]:
         raise BadRequestError(
             f"the request is missing {count(len(missing), 'input')}: add {wanted}"
         )
+    if spec.batching and not positions:
+        raise BadRequestError(f"the request has no inputs: send one of {listing(known)}")
     return positions
 
 

@@ -26,7 +26,7 @@ def _failures(model: Model) -> dict[str, float]:
 
 
 def _provider(model: Model) -> dict[str, float]:
-    return {f'provider="{model.runner.backend.provider}",': 1} if model.loaded else {}
+    return {f'provider="{model.instances.provider}",': 1} if model.loaded else {}
 
 
 _DURATIONS = {
@@ -50,7 +50,7 @@ _COUNTERS: dict[str, tuple[str, Samples]] = {
     },
 }
 _GAUGES: dict[str, tuple[str, Samples]] = {
-    "nv_inference_pending_request_count": ("Requests waiting to run", _value("queue.requests")),
+    "nv_inference_pending_request_count": ("Requests waiting to run", _value("queue.callers")),
     "nv_model_load_duration_secs": ("Seconds taken to load and warm up", _value("load_seconds")),
     "batchyard_model_info": ("What computes the model's answers", _provider),
 }

@@ -5,18 +5,16 @@ import contextlib
 import gc
 import logging
 import signal
-import threading
 from collections.abc import Iterable
-from concurrent.futures import Future
 
 import uvloop
 
 from batchyard_api.problems import printable
+from batchyard_runtime import loading
 from batchyard_runtime.catalog import Catalog
 from batchyard_runtime.errors import LoadError
 from batchyard_runtime.model import Model
 from batchyard_runtime.protocol import http_routes
-from batchyard_runtime.scheduling.batches import Runner
 from batchyard_runtime.settings import Settings
 from batchyard_runtime.transports.grpc_server import GrpcServer
 from batchyard_runtime.transports.http_connection import Site
@@ -43,12 +41,13 @@ async def _run(models: Iterable[Model], settings: Settings) -> None:
     try:
         # Listening comes first, so that a slow load is seen as live and not ready.
         await server.listen()
-        loading, first = asyncio.create_task(server.load()), asyncio.create_task(signals.get())
-        await asyncio.wait([loading, first], return_when=asyncio.FIRST_COMPLETED)
-        if not loading.done():
-            loading.cancel()
+        load, first = asyncio.create_task(server.load()), asyncio.create_task(signals.get())
+        await asyncio.wait([load, first], return_when=asyncio.FIRST_COMPLETED)
+        if not load.done():
+            load.cancel()
+            await asyncio.wait([load])
             return
-        loading.result()
+        load.result()
         # What has been made so far stays for good; the collector need not walk it again.
         gc.freeze()
         if await first == signal.SIGTERM:
@@ -87,9 +86,9 @@ class Server:
         log.info("listening: %s", ", ".join(addresses))
 
     async def load(self) -> None:
-        for model in self.catalog.models:
+        for model in loading.members_first(self.catalog.models, self.catalog):
             try:
-                model.start(await asyncio.wrap_future(self._load_in_thread(model)))
+                await loading.load(model, self.catalog, self._settings)
             except Exception as error:
                 cause = str(error)
                 if not isinstance(error, LoadError):
@@ -113,21 +112,6 @@ class Server:
         schedulers = [model.scheduler for model in self.catalog.models if model.loaded]
         while loop.time() < deadline and not all(each.idle for each in schedulers):  # noqa: ASYNC110
             await asyncio.sleep(0.01)
-        for scheduler in schedulers:
-            scheduler.close()
+        await asyncio.gather(*(model.close() for model in self.catalog.models))
         grace = max(0.1, deadline - loop.time())
         await asyncio.gather(*(self._transports[name].stop(grace) for name in self.ports))
-
-    def _load_in_thread(self, model: Model) -> Future[Runner]:
-        # Not in an executor, whose threads would hold up the exit until a download is over.
-        result = Future[Runner]()
-        result.set_running_or_notify_cancel()
-
-        def load() -> None:
-            try:
-                result.set_result(model.load(self._settings))
-            except Exception as error:
-                result.set_exception(error)
-
-        threading.Thread(target=load, daemon=True).start()
-        return result

@@ -7,57 +7,69 @@ import shutil
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from batchyard_api import locations
-from batchyard_api.locations import LOCAL, MODEL_FILE, Location
+from batchyard_api.locations import LOCAL, Location
 from batchyard_api.problems import FieldPath, Problem, listing, printable, show
-from batchyard_api.resource import Source
+from batchyard_api.resource import PYTHON, Spec
+from batchyard_api.source import Source
 from batchyard_runtime import downloads
 from batchyard_runtime.downloads import FetchError
 from batchyard_runtime.errors import LoadError
 from batchyard_runtime.settings import Storage
 
-_SOURCE = ("spec", "source")
+URI = ("spec", "source", "uri")
 
 
 class Folder:
-    """A model's file and what lies beside it. Each method raises a LoadError."""
+    """A model's files. Each method blocks while it fetches, and raises a LoadError."""
 
-    def __init__(self, source: Source, base: Path, storage: Storage) -> None:
+    def __init__(self, spec: Spec, base: Path, storage: Storage) -> None:
         """`base` is the manifest's folder."""
-        self._source, self._base, self._storage = source, base, storage
-        self.location = locations.parse(source.uri)
-        self._extras: dict[str, Path] = {}
+        self.storage, self._base = storage, base
+        self._source = source = spec.source or Source(uri=".")
+        self._extras = {posixpath.normpath(x.path): i for i, x in enumerate(source.files)}
+        self._fetched: dict[Location, Path] = {}
+        self._suffix = ".py" if spec.format == PYTHON else ".onnx"
+        self._at = locations.parse(source.uri)
+        self.entry = posixpath.normpath(source.entry or f"model{self._suffix}")
+        """The model file's path in the folder."""
+        if not (source.entry or spec.steps or self._is_folder(self._at)):
+            folder, self.entry = posixpath.split(self._at.path)
+            self.entry = unquote(self.entry) if self._at.scheme == "https" else self.entry
+            self._at, self.location = replace(self._at, path=folder), self._at
+        else:
+            self.location = self._inside(self.entry)
 
     def model(self) -> Path:
-        """Fetch the model file, and those that `source.files` lays beside it."""
-        if self._is_folder(self.location):
-            self.location = replace(
-                self.location, path=posixpath.join(self.location.path, MODEL_FILE)
-            )
-        expected = f"an ONNX file, or a folder that holds {MODEL_FILE}"
-        path = self._fetch(self.location, (*_SOURCE, "uri"), expected, self._source.sha256)
-        for index, file in enumerate(self._source.files):
-            at, field = locations.parse(file.uri), (*_SOURCE, "files", index, "uri")
-            self._extras[posixpath.normpath(file.path)] = self._fetch(
-                at, field, "a file", file.sha256
-            )
+        """The model file. Those that `source.files` names are fetched too."""
+        expected = f"a model file, or a folder that holds model{self._suffix}"
+        path = self._fetch(self.location, URI, expected, self._source.sha256)
+        self.extras()
         return path
 
-    def beside(self, name: str, field: FieldPath, expected: str) -> Path:
-        name = posixpath.normpath(name)
-        if name in self._extras:
-            return self._extras[name]
-        step = quote(name) if self.location.scheme == "https" else name
-        path = posixpath.join(posixpath.dirname(self.location.path), step)
-        return self._fetch(replace(self.location, path=path), field, expected, None)
+    def extras(self) -> dict[str, Path]:
+        """What `source.files` lays in the folder, by path."""
+        return {name: self.file(name, URI, "a file") for name in self._extras}
+
+    def file(self, name: str, field: FieldPath, expected: str) -> Path:
+        """The file at `name` in the folder. A failure is reported at `field`."""
+        index = self._extras.get(name := posixpath.normpath(name))
+        if index is None:
+            return self._fetch(self._inside(name), field, expected, None)
+        extra, field = self._source.files[index], ("spec", "source", "files", index, "uri")
+        return self._fetch(locations.parse(extra.uri), field, "a file", extra.sha256)
+
+    def _inside(self, name: str) -> Location:
+        step = quote(name) if self._at.scheme == "https" else name
+        return replace(self._at, path=posixpath.join(self._at.path, step))
 
     def _is_folder(self, location: Location) -> bool:
         if location.scheme == "https":
             return not posixpath.basename(location.path)
         if location.scheme == "hf":
-            return not location.path.endswith(".onnx")
+            return not location.path.endswith(self._suffix)
         root = self._root(location)
         return root is not None and os.path.isdir(root / location.path)  # noqa: PTH112 (never raises)
 
@@ -65,10 +77,12 @@ class Folder:
         return (
             self._base
             if location.scheme == LOCAL
-            else self._storage.mounts.get(location.volume or "")
+            else self.storage.mounts.get(location.volume or "")
         )
 
     def _fetch(self, at: Location, field: FieldPath, expected: str, sha256: str | None) -> Path:
+        if at in self._fetched:
+            return self._fetched[at]
         try:
             path = self._obtain(at, sha256)
             actual = sha256 and _digest(path)
@@ -80,13 +94,14 @@ class Folder:
             found = f"that {show(str(at))} has the SHA-256 {actual}"
             fix = "restore the file; or, if it was meant to change, write its new digest"
             raise LoadError(Problem((*field[:-1], "sha256"), found, str(sha256), fix))
+        self._fetched[at] = path
         return path
 
     def _obtain(self, at: Location, sha256: str | None) -> Path:
         if at.scheme == "hf":
-            return downloads.from_hub(at, self._storage.cache and self._storage.cache / "hub")
+            return downloads.from_hub(at, self.storage.cache and self.storage.cache / "hub")
         if at.scheme == "https":
-            target = _cache(self._storage, "https", f"{at}?{at.query}")
+            target = _cache(self.storage, "https", f"{at}?{at.query}")
             if not (sha256 and target.is_file() and _digest(target) == sha256):
                 downloads.from_web(at, target)
             return target

@@ -15,7 +15,10 @@ from batchyard_runtime.errors import BadRequestError
 Array = npt.NDArray[Any]
 Buffer = bytes | memoryview
 Data = Any
-"""One input of one request: a Buffer in the raw layout or, for BYTES, a list of its elements."""
+"""One input of one request: a Buffer in the raw layout or, for BYTES, a list of its elements.
+
+From another model, it is a flat and contiguous array.
+"""
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype(np.bool_),
@@ -26,16 +29,28 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "FP64": np.dtype(np.float64),
     "BYTES": np.dtype(object),
 }
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _LENGTH = struct.Struct("<I")
 _WORTH_NOT_COPYING = 16384
 
 
 def join(parts: Sequence[Data], dtype: np.dtype[Any]) -> Array:
     """`parts` end to end, as one flat array."""
+    if len(parts) == 1 and type(parts[0]) is np.ndarray:
+        return parts[0]
     if dtype.hasobject:
         return np.array([element for part in parts for element in part], dtype)
     # Joining also aligns the values, which in a request start wherever its header ends.
     return np.frombuffer(b"".join(parts), dtype)
+
+
+def name_of(dtype: np.dtype[Any]) -> str:
+    return _NAMES.get(dtype) or str(dtype)
+
+
+def size_of(array: Array) -> int:
+    """The bytes that it holds, its strings' included."""
+    return array.nbytes + (sum(map(len, array.flat)) if array.dtype.hasobject else 0)
 
 
 def to_raw(array: Array) -> Buffer:

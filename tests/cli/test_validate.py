@@ -33,7 +33,8 @@ def test_a_problem_has_its_file_line_field_and_fix(tmp_path):
         1,
         f"{path}:17: error in digits: spec.batching.maxsize\n"
         "  found:    an unknown field\n"
-        "  expected: one of maxSize, maxDelay, split, merge, verify, pad\n"
+        "  expected: one of maxSize, maxDelay, split, merge, verify, pad, preferredSizes, "
+        "preserveOrder, derivedInputs\n"
         '  fix:      did you mean "maxSize"?\n\n'
         "invalid: 1 problem\n",
     )

@@ -5,7 +5,9 @@ import os
 import numpy as np
 import pytest
 
-from batchyard_runtime.backends import cpus, cuda, onnx_graph
+from batchyard_runtime.backends import cpus
+from batchyard_runtime.backends.onnx import graph as onnx_graph
+from batchyard_runtime.backends.onnx import loader
 from batchyard_runtime.errors import LoadError, RefusedByModelError
 from batchyard_runtime.settings import Device
 from batchyard_runtime.tensors import DTYPES
@@ -14,7 +16,7 @@ from tests.support.graphs import node
 from tests.support.manifests import tensor, write
 from tests.support.servers import load
 
-HAS_CUDA = cuda.obstacle(1) is None
+HAS_CUDA = loader.gpu_obstacle(1) is None
 without_cuda = pytest.mark.skipif(HAS_CUDA, reason="CUDA starts on this machine")
 
 
@@ -28,7 +30,7 @@ def test_f18_a_model_that_needs_cuda_does_not_load_without_it(tmp_path, gpu, dev
 @without_cuda
 @pytest.mark.filterwarnings("ignore:Specified provider")
 def test_f18_onnx_runtimes_own_fallback_is_caught_too(tmp_path, monkeypatch):
-    monkeypatch.setattr(cuda, "obstacle", lambda gpus: None)
+    monkeypatch.setattr(loader, "gpu_obstacle", lambda gpus: None)
     with pytest.raises(LoadError, match="CUDAExecutionProvider"):
         load(write(tmp_path, graphs.identity(), gpu={}))
 

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from batchyard_cli import validation
-from batchyard_runtime.backends import onnx_files
+from batchyard_runtime.backends.onnx import files as onnx_files
 from batchyard_runtime.errors import LoadError
 from batchyard_runtime.settings import Storage
 from batchyard_runtime.storage import Folder
@@ -153,7 +153,7 @@ def test_f20_validation_does_not_read_weights_even_inside_the_file(tmp_path):
     path = write(tmp_path, model)
     spec = models_at(path)[0].spec
     tracemalloc.start()
-    outline = onnx_files.gather(spec, Folder(spec.source, tmp_path, Storage())).outline
+    outline = onnx_files.gather(spec, Folder(spec, tmp_path, Storage())).outline
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2**22

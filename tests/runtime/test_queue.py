@@ -116,7 +116,7 @@ def test_higher_priorities_run_first(serve):
 
 def test_quick_runs_do_not_put_a_slow_one_on_the_event_loop(serve):
     served = serve(graphs.spinner())
-    backend, threads = served.model.runner.backend, set()
+    backend, threads = served.model.instances.runner.backend, set()
     run = backend.run
     backend.run = lambda *arguments: (threads.add(threading.current_thread()), run(*arguments))[1]
     for _ in range(50):

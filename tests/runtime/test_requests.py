@@ -95,7 +95,11 @@ def test_a_bad_request_is_told_its_cause(served, body, words):
 
 @pytest.mark.parametrize(
     ("length", "tail", "words"),
-    [(0, b"\0" * 7, "add up to 8 bytes, but 7"), (99, b"", "the body has only"), ("x", b"", "number of bytes")],
+    [
+        (0, b"\0" * 7, "add up to 8 bytes, but 7"),
+        (99, b"", "the body has only"),
+        ("x", b"", "number of bytes"),
+    ],
 )
 def test_binary_lengths_must_add_up(served, length, tail, words):
     sent = tensor("x", shape=[1, 2], parameters={"binary_data_size": 8})
@@ -119,7 +123,11 @@ def test_inputs_may_come_in_any_order_and_mix_json_with_binary(served):
 
 @pytest.mark.parametrize(
     ("path", "words"),
-    [("n/infer", "only m"), ("m/versions/2/infer", 'no version "2", only 1'), ("m/predict", "nothing at")],
+    [
+        ("n/infer", "only m"),
+        ("m/versions/2/infer", 'no version "2", only 1'),
+        ("m/predict", "nothing at"),
+    ],
 )
 def test_what_is_not_there_is_404(served, path, words):
     status, reply = served.post(both(), path=f"/v2/models/{path}")
@@ -127,12 +135,18 @@ def test_what_is_not_there_is_404(served, path, words):
     assert words in reply["error"]
 
 
-GOOD = json.dumps({**both(data=[[1, 2]]), "outputs": [{"name": "y", "parameters": {"classification": 1}}]})
+GOOD = json.dumps(
+    {**both(data=[[1, 2]]), "outputs": [{"name": "y", "parameters": {"classification": 1}}]}
+)
 PIECES = [*'[]{},:"-0\\', "", "NaN", "1e999", "9" * 5000, "null", "[]", "\\ud800", "true", "9" * 19]
 
 
 @settings(max_examples=500)
-@given(st.lists(st.tuples(st.integers(0, len(GOOD)), st.integers(0, 2), st.sampled_from(PIECES)), max_size=2))
+@given(
+    st.lists(
+        st.tuples(st.integers(0, len(GOOD)), st.integers(0, 2), st.sampled_from(PIECES)), max_size=2
+    )
+)
 def test_no_damage_to_a_request_gets_a_5xx(served, edits):
     text = GOOD
     for at, cut, piece in edits:

@@ -21,6 +21,8 @@ from tritonclient.grpc import service_pb2_grpc
 from tritonclient.utils import np_to_triton_dtype
 
 from batchyard_cli import validation
+from batchyard_runtime import loading
+from batchyard_runtime.catalog import Catalog
 from batchyard_runtime.model import Model
 from batchyard_runtime.server import Server
 from batchyard_runtime.settings import Settings
@@ -44,8 +46,15 @@ def models_at(*paths):
 
 
 def load(path, **settings):
-    """Load the manifest's model with no server around it."""
-    return models_at(path)[0].load(Settings(**settings))
+    """Load the manifest's ONNX model with no server around it, and return its Runner."""
+    (model,) = models_at(path)
+
+    async def start():
+        await loading.load(model, Catalog([model]), Settings(**settings))
+        await model.close()
+
+    asyncio.run(start())
+    return model.instances.runner
 
 
 class Clients:
@@ -161,7 +170,7 @@ class Served(Clients):
 
     def hold(self, x=None):
         """Shut a gate on the model and, given `x`, keep its instance busy with that."""
-        self._gate = self.model.runner.backend = Gate(self.model.runner.backend)
+        self._gate = self.model.instances.runner.backend = Gate(self.model.instances.runner.backend)
         if x is not None:
             self._gate.first = self.pool.submit(self.infer, x)
             eventually(lambda: self._gate.batches)

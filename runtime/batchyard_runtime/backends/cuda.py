@@ -1,10 +1,6 @@
-"""Whether CUDA can start. When it cannot, ONNX Runtime only logs why, and uses the CPU."""
+"""Whether this process can reach GPUs. Libraries that cannot tend to use the CPU in silence."""
 
-import contextlib
 import ctypes
-import io
-
-import onnxruntime
 
 from batchyard_api.problems import FieldPath, Problem, count
 
@@ -14,8 +10,6 @@ _OR_CPU = "To compute on the CPU, remove spec.gpu or pass --device cpu"
 
 def obstacle(gpus: int) -> Problem | None:
     """What keeps this process from using `gpus` GPUs, if anything."""
-    if PROVIDER not in onnxruntime.get_available_providers():
-        return problem("an ONNX Runtime built without CUDA", "install onnxruntime-gpu")
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError as error:
@@ -29,11 +23,6 @@ def obstacle(gpus: int) -> Problem | None:
         return problem(found, "check nvidia-smi and CUDA_VISIBLE_DEVICES")
     if visible.value < gpus:
         return problem(f"{count(visible.value, 'GPU')} for gpu.count {gpus}", "lower gpu.count")
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
-        onnxruntime.preload_dlls()
-    if missing := [line for line in printed.getvalue().splitlines() if line.startswith("Failed")]:
-        fix = "use the cuda image, or install batchyard with its cuda extra"
-        return problem(f"that CUDA's libraries are missing ({missing[0]})", fix)
     return None
 
 

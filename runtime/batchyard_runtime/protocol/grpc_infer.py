@@ -13,12 +13,12 @@ from batchyard_runtime import tensors
 from batchyard_runtime.errors import BadRequestError
 from batchyard_runtime.layout import Slot
 from batchyard_runtime.model import Model
-from batchyard_runtime.protocol import outputs
+from batchyard_runtime.protocol import outputs, parameters
 from batchyard_runtime.protocol.outputs import Wanted
-from batchyard_runtime.scheduling.request import Call
+from batchyard_runtime.protocol.parameters import FORM
+from batchyard_runtime.scheduling.request import Call, Parameters
 from batchyard_runtime.tensors import Array, Data
 
-FORM_PARAMETER = "output_contents"
 _FORMS = ("raw", "typed", "both")
 # What a gRPC client accepts unless it is told otherwise.
 _CLIENTS_LIMIT = 4 * 2**20
@@ -39,27 +39,29 @@ class Plan:
     model: Model
     call: Call
     id: str
+    parameters: Parameters
     wanted: list[Wanted]
     form: str | None
     """One of the forms; None is both if clients would accept that much, and otherwise raw."""
 
 
 def read(model: Model, message: Any) -> tuple[Plan, list[Data]]:
-    inputs, raw, parameters = list(message.inputs), message.raw_input_contents, message.parameters
-    asked = list(message.outputs)
+    inputs, raw, asked = list(message.inputs), message.raw_input_contents, list(message.outputs)
     if any("shared_memory_region" in each.parameters for each in (*inputs, *asked)):
         raise BadRequestError(outputs.NO_SHARED_MEMORY)
+    settings = _values(message.parameters)
     call = model.call(
         tuple([(each.name, each.datatype, tuple(each.shape)) for each in inputs]),
-        [each.name for each in asked],
-        _integer(parameters, "priority"),
-        _integer(parameters, "timeout"),
+        tuple([each.name for each in asked]),
+        parameters.whole_number(settings, "priority"),
+        parameters.whole_number(settings, "timeout"),
     )
-    classes = {each.name: _integer(each.parameters, "classification") for each in asked}
+    classes = {
+        x.name: parameters.whole_number(_values(x.parameters), "classification") for x in asked
+    }
     wanted = [outputs.wanted(model, name, classes.get(name, 0)) for name in call.outputs]
-    plan = Plan(
-        model, call, message.id, wanted, _form(parameters, wanted) or ("raw" if raw else None)
-    )
+    form = _form(settings, wanted) or ("raw" if raw else None)
+    plan = Plan(model, call, message.id, parameters.for_model(settings), wanted, form)
     if not raw:
         return plan, [_typed(inputs[slot.position].contents, slot) for slot in call.layout.slots]
     if any(each.contents.ListFields() for each in inputs):
@@ -94,29 +96,21 @@ def write(plan: Plan, arrays: list[Array]) -> bytes:
     return raw_only if plan.form is None and len(typed) > _CLIENTS_LIMIT else typed
 
 
-def _integer(parameters: Mapping[str, Any], name: str) -> int:
-    if name not in parameters:
-        return 0
-    kind = parameters[name].WhichOneof("parameter_choice")
-    if kind not in ("int64_param", "uint64_param"):
-        raise BadRequestError(f"the parameter {name} is a {kind}: send it as an int64_param")
-    return int(getattr(parameters[name], kind))
+def _values(given: Mapping[str, Any]) -> dict[str, object]:
+    return {name: value for name, each in given.items() for _, value in each.ListFields()}
 
 
-def _form(parameters: Mapping[str, Any], wanted: list[Wanted]) -> str | None:
-    if FORM_PARAMETER not in parameters:
+def _form(settings: Mapping[str, object], wanted: list[Wanted]) -> str | None:
+    form = settings.get(FORM)
+    if form is None:
         return None
-    form: str = parameters[FORM_PARAMETER].string_param
-    if form not in _FORMS:
-        raise BadRequestError(
-            f"the parameter {FORM_PARAMETER} is {show(form)}: send raw, typed or both "
-            "as a string_param"
-        )
+    if not isinstance(form, str) or form not in _FORMS:
+        raise BadRequestError(f"the parameter {FORM} is {show(form)}: send raw, typed or both")
     for each in wanted:
         if form == "typed" and each.datatype not in _TYPED_FIELDS:
             raise BadRequestError(
                 f"output {show(each.name)} is {each.datatype}, which has no typed contents: "
-                f"set {FORM_PARAMETER} to raw or both"
+                f"set {FORM} to raw or both"
             )
     return form
 

@@ -8,12 +8,11 @@ from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
 from batchyard_runtime.catalog import Catalog
-from batchyard_runtime.errors import BadRequestError
+from batchyard_runtime.errors import BadRequestError, ServingError
 from batchyard_runtime.protocol import descriptions
 from batchyard_runtime.protocol.descriptions import Description
 
 SERVICE = "inference.GRPCInferenceService"
-INFER = "ModelInfer"
 
 METHODS: dict[str, Callable[[Catalog, Any], Description]] = {
     "ServerLive": lambda catalog, _: {"live": True},
@@ -29,6 +28,11 @@ METHODS: dict[str, Callable[[Catalog, Any], Description]] = {
         "models": descriptions.index(catalog, only_ready=of.ready)
     },
 }
+
+
+def details(error: ServingError) -> str:
+    # The text travels percent-encoded in a header, and clients refuse headers above 8 kB.
+    return str(error).encode()[:2000].decode(errors="ignore")
 
 
 def parse(method: str, data: bytes) -> Any:

@@ -15,9 +15,9 @@ from batchyard_runtime.errors import BadRequestError
 from batchyard_runtime.layout import Slot
 from batchyard_runtime.memo import Memo
 from batchyard_runtime.model import Model
-from batchyard_runtime.protocol import json_tensors, outputs
+from batchyard_runtime.protocol import json_tensors, outputs, parameters
 from batchyard_runtime.protocol.outputs import Wanted
-from batchyard_runtime.scheduling.request import Call
+from batchyard_runtime.scheduling.request import Call, Parameters
 from batchyard_runtime.tensors import DTYPES, Array, Buffer, Data
 
 LENGTH_HEADER = "Inference-Header-Content-Length"
@@ -32,12 +32,6 @@ class _TensorParameters(Struct, frozen=True, gc=False):
     binary_data: bool | None = None
     classification: int = 0
     shared_memory_region: str | None = None
-
-
-class _Parameters(Struct, frozen=True, gc=False):
-    binary_data_output: bool = False
-    priority: int = 0
-    timeout: int = 0
 
 
 class _Input(Struct, gc=False):
@@ -56,7 +50,7 @@ class _Output(Struct, frozen=True, gc=False):
 class _Envelope(Struct, gc=False):
     inputs: list[_Input]
     outputs: tuple[_Output, ...] | None = None
-    parameters: _Parameters | None = None
+    parameters: Raw = Raw()
     id: str | None = None
 
 
@@ -69,6 +63,7 @@ class Plan:
     """How to read the values of like requests, and how to write their replies."""
 
     call: Call
+    parameters: Parameters
     parts: list[tuple[Slot, int, int]]
     """Each input, with its bytes' range after the JSON; -1 if its values are in the JSON."""
     binary_size: int
@@ -141,23 +136,25 @@ class Reader:
         raise BadRequestError(f"{fault}. Send {_EXAMPLE}")
 
     def _plan(self, envelope: _Envelope) -> Plan:
-        meaning: list[object] = [envelope.outputs, envelope.parameters]
+        meaning: list[object] = [envelope.outputs, bytes(envelope.parameters)]
         for each in envelope.inputs:
             meaning += each.name, each.datatype, each.shape, each.parameters, not each.data
         key = tuple(meaning)
+        if len(envelope.parameters) > _LONGEST_REMEMBERED:
+            return self._new_plan(envelope)
         return self._by_meaning.get(key) or self._by_meaning.keep(key, self._new_plan(envelope))
 
     def _new_plan(self, envelope: _Envelope) -> Plan:
-        model, parameters = self._model, envelope.parameters or _Parameters()
+        model, settings = self._model, _parameters(envelope.parameters)
         asked = {each.name: each.parameters or _NO_PARAMETERS for each in envelope.outputs or ()}
         sent = [each.parameters or _NO_PARAMETERS for each in envelope.inputs]
         if any(each.shared_memory_region is not None for each in (*sent, *asked.values())):
             raise BadRequestError(outputs.NO_SHARED_MEMORY)
         call = model.call(
             tuple((each.name, each.datatype, each.shape) for each in envelope.inputs),
-            [each.name for each in envelope.outputs or ()],
-            parameters.priority,
-            parameters.timeout,
+            tuple(each.name for each in envelope.outputs or ()),
+            parameters.whole_number(settings, "priority"),
+            parameters.whole_number(settings, "timeout"),
         )
         ranges, binary_size = [], 0
         for each, given in zip(envelope.inputs, sent, strict=True):
@@ -173,15 +170,14 @@ class Reader:
         for slot, start, stop in parts:
             if start >= 0:
                 slot.check_size(stop - start)
-        wanted = []
+        wanted, all_binary = [], parameters.flag(settings, "binary_data_output")
         for name in call.outputs:
             given = asked.get(name, _NO_PARAMETERS)
-            binary = (
-                parameters.binary_data_output if given.binary_data is None else given.binary_data
-            )
+            binary = all_binary if given.binary_data is None else given.binary_data
             wanted.append((outputs.wanted(model, name, given.classification), binary))
         return Plan(
             call,
+            parameters.for_model(settings),
             parts,
             binary_size,
             only_slices=all(start >= 0 and slot.takes_any_bytes for slot, start, _ in parts),
@@ -211,8 +207,15 @@ class Reader:
         length = values // math.prod(int(axis) for axis in shape if not shapes.is_free(axis))
         sizes = tuple(length if shapes.is_free(axis) else int(axis) for axis in shape)
         only = _Input(tensor.name, tensor.datatype, sizes, _TensorParameters(len(body)))
-        plan = self._plan(_Envelope([only], parameters=_Parameters(binary_data_output=True)))
+        plan = self._plan(_Envelope([only], parameters=Raw(b'{"binary_data_output":true}')))
         return plan, None, [plan.parts[0][0].from_raw(body)]
+
+
+def _parameters(text: Raw) -> dict[str, object]:
+    try:
+        return msgspec.json.decode(text or b"null", type=dict[str, object] | None) or {}
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise BadRequestError(f"the request's parameters are not a JSON object: {error}") from None
 
 
 def write(plan: Plan, request_id: str | None, arrays: list[Array]) -> tuple[bytes, list[Buffer]]:

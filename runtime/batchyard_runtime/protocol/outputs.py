@@ -44,7 +44,6 @@ def wanted(model: Model, name: str, classes: int) -> Wanted:
             f"output {show(name)} ({tensor.datatype}) is asked for with classification {classes}: "
             "that takes a count above 0, and an output that holds scores"
         )
+    batched = bool(model.spec.batching and tensor.shape) and shapes.is_free(tensor.shape[0])
     datatype = "BYTES" if classes else tensor.datatype
-    return Wanted(
-        name, datatype, classes, model.labels.get(name, []), shapes.has_batch(tensor.shape)
-    )
+    return Wanted(name, datatype, classes, model.labels.get(name, []), batched)

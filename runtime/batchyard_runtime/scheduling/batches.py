@@ -1,39 +1,18 @@
 """Runs one batch: join and pad, run, check the outputs, split and trim."""
 
-import copy
-from dataclasses import dataclass
 from time import monotonic_ns
-from typing import NamedTuple
 
 import numpy as np
 
 from batchyard_api import shapes
-from batchyard_api.problems import count, show
-from batchyard_api.resource import Output, Spec
-from batchyard_api.shapes import BATCH, spell
+from batchyard_api.resource import Spec
+from batchyard_api.shapes import BATCH
 from batchyard_runtime import tensors
-from batchyard_runtime.backends import Backend
-from batchyard_runtime.errors import AbandonedError, BadOutputError, ServingError, for_caller
-from batchyard_runtime.scheduling.request import Request
+from batchyard_runtime.errors import for_caller
+from batchyard_runtime.scheduling import output_check, ragged
+from batchyard_runtime.scheduling.backend import Backend
+from batchyard_runtime.scheduling.request import Execution, Outcome, Request
 from batchyard_runtime.tensors import Array
-
-
-class Execution(NamedTuple):
-    """One run of the model. Times are in nanoseconds."""
-
-    rows: int
-    started: int
-    input: int
-    infer: int
-    output: int
-
-
-@dataclass(slots=True)
-class Outcome:
-    requests: list[Request]
-    answers: list[list[Array]] | ServingError
-    """For each request, the outputs that it asked for."""
-    executions: list[Execution]
 
 
 class Runner:
@@ -43,19 +22,18 @@ class Runner:
         self.backend = backend
         self._outputs = {tensor.name: tensor for tensor in spec.outputs}
         self._batched = spec.batching is not None
-        self._max_rows = spec.batching.max_size if spec.batching else 1
+        self._derived = spec.batching.derived_inputs if spec.batching else []
+        self._split_like = {t.name: t for t in spec.outputs if t.split_like}
         self._pad = spec.batching.pad if spec.batching else None
 
     def run(self, requests: list[Request], instance: int) -> list[Outcome]:
         """Never raises: each request is in exactly one of the outcomes."""
         try:
-            if requests[0].rows > self._max_rows:
-                return [self._in_pieces(requests[0], instance)]
             return [self.together(requests, instance)]
         except Exception as error:
             failure = for_caller(error)
         if len(requests) == 1:
-            return [Outcome(requests, failure, [])]
+            return [Outcome(requests, failure)]
         # In halves, until only the guilty requests fail.
         middle = len(requests) // 2
         return self.run(requests[:middle], instance) + self.run(requests[middle:], instance)
@@ -71,13 +49,13 @@ class Runner:
         arrays = self.backend.run(inputs, names, instance)
         ran = monotonic_ns()
         lengths = {**requests[0].call.layout.lengths, BATCH: rows}
-        outputs = {
-            name: _checked(self._outputs[name], array, lengths)
-            for name, array in zip(names, arrays, strict=True)
-        }
+        outputs = dict(zip(names, arrays, strict=True))
+        for name, array in outputs.items():
+            if name not in self._split_like:
+                outputs[name] = output_check.checked(self._outputs[name], array, lengths)
         answers = self._split(requests, outputs)
         execution = Execution(rows, started, joined - started, ran - joined, monotonic_ns() - ran)
-        return Outcome(requests, answers, [execution])
+        return Outcome(requests, answers, execution)
 
     def _join(self, requests: list[Request], rows: int) -> dict[str, Array]:
         needs_padding = self._pad and any(r.call.layout.unpadded is not None for r in requests)
@@ -86,6 +64,9 @@ class Runner:
             tensor = slot.tensor
             sizes = (rows, *slot.padded[1:]) if self._batched else slot.sizes
             flat = tensors.join([request.data[index] for request in requests], slot.dtype)
+            if tensor.ragged:
+                inputs[tensor.name] = flat
+                continue
             if needs_padding and self._pad and self._pad.axis in tensor.shape:
                 value = self._pad.values.get(tensor.name, "" if slot.dtype.hasobject else 0)
                 padded = np.empty(sizes, slot.dtype)
@@ -94,6 +75,8 @@ class Runner:
             if tensor.model_shape is not None:
                 sizes = shapes.reshape(sizes, tensor.shape, tensor.model_shape)
             inputs[tensor.name] = flat.reshape(sizes)
+        for derived in self._derived:
+            inputs[derived.name] = ragged.derive(derived, requests)
         return inputs
 
     def _split(self, requests: list[Request], outputs: dict[str, Array]) -> list[list[Array]]:
@@ -107,6 +90,9 @@ class Runner:
                 for name in request.call.outputs:
                     answer.append(outputs[name][start:stop])
                 answers.append(answer)
+        for name, tensor in self._split_like.items():
+            if name in outputs:
+                ragged.scatter(tensor, outputs[name], requests, answers)
         if self._pad:
             for request, answer in zip(requests, answers, strict=True):
                 self._trim(request, answer, self._pad.axis)
@@ -120,32 +106,6 @@ class Runner:
                 keep = (slice(length if axis == padded_axis else None) for axis in shape)
                 answer[index] = answer[index][tuple(keep)]
 
-    def _in_pieces(self, request: Request, instance: int) -> Outcome:
-        answers, executions = [], []
-        for start in range(0, request.rows, self._max_rows):
-            if request.caller is None:
-                raise AbandonedError
-            piece = copy.copy(request)
-            piece.rows = min(self._max_rows, request.rows - start)
-            steps = [len(data) // request.rows for data in request.data]
-            piece.data = [
-                data[start * step : (start + piece.rows) * step]
-                for data, step in zip(request.data, steps, strict=True)
-            ]
-            outcome = self.together([piece], instance)
-            assert isinstance(outcome.answers, list)
-            answers += outcome.answers
-            executions += outcome.executions
-        whole = []
-        for name, parts in zip(request.call.outputs, zip(*answers, strict=True), strict=True):
-            if len({part.shape[1:] for part in parts}) > 1:
-                raise BadOutputError(
-                    f"output {show(name)} has a different shape in each piece of this request, so "
-                    f"they cannot be joined: send at most {count(self._max_rows, 'row')} at a time"
-                )
-            whole.append(np.concatenate(parts))
-        return Outcome([request], [whole], executions)
-
 
 def _laid_into(padded: Array, flat: Array, requests: list[Request], index: int) -> Array:
     """Copy each request's part of `flat` to the start of its rows of `padded`."""
@@ -157,25 +117,3 @@ def _laid_into(padded: Array, flat: Array, requests: list[Request], index: int) 
         row += request.rows
         at += place.size
     return padded
-
-
-def _checked(tensor: Output, array: Array, lengths: dict[str, int]) -> Array:
-    """`array` in the shape that callers see, if it is what the spec promises."""
-    if array.dtype != tensors.DTYPES[tensor.datatype]:
-        raise BadOutputError(
-            f"the model returned {array.dtype} for output {show(tensor.name)}, "
-            f"which is declared {tensor.datatype}"
-        )
-    shape, sizes = tensor.shape_in_model, array.shape
-    if tensor.model_shape is not None and shapes.fits(shape, sizes, dict(lengths)):
-        shape, sizes = tensor.shape, shapes.reshape(sizes, shape, tensor.shape)
-        array = array.reshape(sizes)
-    if shapes.fits(shape, sizes, lengths):
-        return array
-    message = (
-        f"the model returned shape {spell(sizes)} for output {show(tensor.name)}, which is "
-        f"declared {spell(shape)} and so should be {spell(shapes.fill(shape, lengths))}"
-    )
-    if shapes.has_batch(shape) and sizes and sizes[0] != lengths[BATCH]:
-        message += f": {count(lengths[BATCH], 'row')} expected, {sizes[0]} found"
-    raise BadOutputError(message)

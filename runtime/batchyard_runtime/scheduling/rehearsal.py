@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from batchyard_api.batching import Batching, Pad
 from batchyard_api.problems import Problem, show
-from batchyard_api.resource import Batching, Pad, Spec
+from batchyard_api.resource import Spec
 from batchyard_api.shapes import spell
 from batchyard_runtime.errors import BadOutputError, LoadError, RefusedByModelError, ServingError
 from batchyard_runtime.scheduling import samples

@@ -1,11 +1,17 @@
-"""A checked request on its way through a model."""
+"""A checked request on its way through a model, and what comes of it."""
 
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from types import MappingProxyType
+from typing import NamedTuple, Protocol
 
 from batchyard_runtime.errors import ServingError
 from batchyard_runtime.layout import Layout
 from batchyard_runtime.tensors import Array, Data
+
+Parameters = Mapping[str, bool | int | float | str]
+NO_PARAMETERS: Parameters = MappingProxyType({})
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,23 +20,46 @@ class Call:
 
     layout: Layout
     outputs: tuple[str, ...]
-    priority: int
-    timeout_ns: int
-    lane: str
+    lane: str = ""
     """Requests wait together, and are joined, exactly when this is equal."""
+    level: float = 1
+    """Its priority in this model's queue. Half a level lower once it has been demoted."""
+    wait_ns: float = math.inf
+    demotes: bool = False
+    """Whether, having waited that long, it waits on instead of failing."""
+    priority: int = 0
+    timeout_us: int = 0
+    """These two as the caller gave them, to be passed on to other models; 0 is unset."""
 
 
 class Caller(Protocol):
     """Gets exactly one of these calls, on the event loop, unless it abandons the request."""
 
-    def answer(self, outputs: list[Array]) -> None: ...
+    @property
+    def answer(self) -> Callable[[list[Array]], None]:
+        """Takes the outputs that were asked for. If it raises, `fail` gets the error."""
 
-    def fail(self, error: ServingError) -> None: ...
+    @property
+    def fail(self) -> Callable[[ServingError], None]: ...
+
+
+class Callbacks(NamedTuple):
+    answer: Callable[[list[Array]], None]
+    fail: Callable[[ServingError], None]
 
 
 class Request:
-    __slots__ = ("arrived", "call", "caller", "data", "rows", "size")
+    """Few requests set the attributes that have defaults here, so making one costs little."""
+
     arrived: int
+    expires: float
+    id: str | None = None
+    parameters = NO_PARAMETERS
+    weight = 1
+    """How many callers' requests it stands for: several for an ensemble's batch, 0 for a piece."""
+    inherited_deadline = math.inf
+    on_abandon: Callable[[], None] | None = None
+    """Set by whatever has started other work on its behalf."""
 
     def __init__(self, call: Call, data: list[Data], size: int, caller: Caller | None) -> None:
         self.call = call
@@ -40,3 +69,28 @@ class Request:
         self.size = size
         self.caller = caller
         """None once nobody waits for the answer."""
+
+    @property
+    def deadline(self) -> float:
+        """When its caller's own timeout runs out, on the monotonic clock in nanoseconds."""
+        timeout = self.call.timeout_us * 1000 or math.inf
+        return min(self.inherited_deadline, self.arrived + timeout)
+
+
+class Execution(NamedTuple):
+    """One run of a model. Times are in nanoseconds."""
+
+    rows: int
+    started: int
+    input: int
+    infer: int
+    output: int
+
+
+@dataclass(slots=True)
+class Outcome:
+    requests: list[Request]
+    answers: list[list[Array]] | ServingError
+    """For each request, the outputs that it asked for; or the error that all of them get."""
+    execution: Execution | None = None
+    """The run that gave the answers."""

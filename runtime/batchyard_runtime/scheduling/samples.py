@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from batchyard_api import datatypes
-from batchyard_api.resource import Input, Spec
+from batchyard_api.resource import Spec
 from batchyard_api.shapes import BATCH
+from batchyard_api.tensors import Input
 from batchyard_runtime import layout
 from batchyard_runtime.errors import RefusedByModelError
 from batchyard_runtime.layout import Slot
@@ -39,7 +40,7 @@ class Sampler:
         if any(math.prod(sizes) > _MOST_VALUES for _, _, sizes in declared):
             raise RefusedByModelError("a sample would be too large")
         checked = layout.check(self.spec, declared)
-        call = Call(checked, tuple(tensor.name for tensor in self.spec.outputs), 1, 0, "")
+        call = Call(checked, tuple(tensor.name for tensor in self.spec.outputs))
         data = [self._values(slot, seed) for slot in checked.slots]
         return Request(call, data, 0, None)
 

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 
 from batchyard_runtime.errors import ServingError
-from batchyard_runtime.scheduling.batches import Execution
+from batchyard_runtime.scheduling.request import Execution
 
 
 @dataclass(slots=True)
@@ -15,6 +15,7 @@ class Compute:
     output: int = 0
 
     def add(self, execution: Execution, times: int) -> None:
+        self.count += times
         self.input += execution.input * times
         self.infer += execution.infer * times
         self.output += execution.output * times
@@ -26,7 +27,7 @@ class Statistics:
     total: int = 0
     queue: int = 0
     requests: Compute = field(default_factory=Compute)
-    """Answered requests, each charged the whole time of the runs that it was in."""
+    """Answered requests, each charged the whole time of the run that it was in."""
     batches: dict[int, Compute] = field(default_factory=dict)
     """Runs, by their rows."""
     failures: dict[str, int] = field(
@@ -39,20 +40,17 @@ class Statistics:
     def executions(self) -> int:
         return sum(batch.count for batch in self.batches.values())
 
-    def ran(self, executions: list[Execution], answered: int, arrivals: int) -> None:
-        """Count a batch. `arrivals` is the sum of the answered requests' times of arrival."""
-        self.requests.count += answered
+    def ran(self, execution: Execution, answered: int, arrivals: int) -> None:
+        """Count a run. `arrivals` is the sum of the answered requests' times of arrival."""
+        self.rows += execution.rows
         self.total += time.monotonic_ns() * answered - arrivals
-        self.queue += executions[0].started * answered - arrivals
+        self.queue += execution.started * answered - arrivals
         self.last_inference = time.time()
-        for execution in executions:
-            self.rows += execution.rows
-            self.requests.add(execution, answered)
-            batch = self.batches.get(execution.rows)
-            if batch is None:
-                batch = self.batches[execution.rows] = Compute()
-            batch.count += 1
-            batch.add(execution, 1)
+        self.requests.add(execution, answered)
+        batch = self.batches.get(execution.rows)
+        if batch is None:
+            batch = self.batches[execution.rows] = Compute()
+        batch.add(execution, 1)
 
     def failed(self, error: ServingError, waited: int = 0) -> None:
         self.failures[error.reason] += 1

@@ -1,31 +1,18 @@
 """The gRPC port, on grpcio."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
 import grpc
 
 from batchyard_runtime.catalog import Catalog
 from batchyard_runtime.errors import ServingError, for_caller
-from batchyard_runtime.protocol import grpc_infer, grpc_methods
-from batchyard_runtime.scheduling.request import Request
+from batchyard_runtime.protocol import grpc_calls, grpc_methods
+from batchyard_runtime.protocol.grpc_calls import Inference, Result, Stream
 from batchyard_runtime.settings import Settings
-from batchyard_runtime.tensors import Array
 
-# The text travels percent-encoded in a header, and clients refuse headers above 8 kB.
-_LONGEST_ERROR_BYTES = 2000
 _UNLIMITED = 2**31 - 1
-
-
-class _Waiter(asyncio.Future[list[Array]]):
-    def answer(self, outputs: list[Array]) -> None:
-        if not self.done():
-            self.set_result(outputs)
-
-    def fail(self, error: ServingError) -> None:
-        if not self.done():
-            self.set_exception(error)
 
 
 class GrpcServer:
@@ -33,8 +20,10 @@ class GrpcServer:
         self._catalog, self._host = catalog, settings.host
         handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
             method: grpc.unary_unary_rpc_method_handler(self._handler(method))
-            for method in (grpc_methods.INFER, *grpc_methods.METHODS)
+            for method in grpc_methods.METHODS
         }
+        handlers[grpc_calls.INFER] = grpc.unary_unary_rpc_method_handler(self._infer)
+        handlers[grpc_calls.STREAM] = grpc.stream_stream_rpc_method_handler(self._stream)
         self._server = grpc.aio.server(
             handlers=[grpc.method_handlers_generic_handler(grpc_methods.SERVICE, handlers)],
             options=[
@@ -69,33 +58,52 @@ class GrpcServer:
     def _handler(self, method: str) -> Callable[[bytes, Any], Coroutine[Any, Any, bytes]]:
         async def handle(data: bytes, context: Any) -> bytes:
             try:
-                if method == grpc_methods.INFER:
-                    return await self._infer(data)
                 return grpc_methods.answer(self._catalog, method, data)
-            except Exception as cause:
-                error = for_caller(cause)
-                context.set_code(grpc.StatusCode[error.grpc_status])
-                context.set_details(
-                    str(error).encode()[:_LONGEST_ERROR_BYTES].decode(errors="ignore")
-                )
-                return b""
+            except Exception as error:
+                return _refuse(context, for_caller(error))
 
         return handle
 
-    async def _infer(self, data: bytes) -> bytes:
-        message = grpc_methods.parse(grpc_methods.INFER, data)
-        model = self._catalog.serving(message.model_name, message.model_version)
-        waiter = _Waiter()
+    async def _infer(self, data: bytes, context: Any) -> bytes:
+        waiter = asyncio.Future[Result]()
+        inference = Inference(lambda result: None if waiter.done() else waiter.set_result(result))
+        inference.start(self._catalog, data)
         try:
-            plan, values = grpc_infer.read(model, message)
-            request = Request(plan.call, values, plan.call.layout.size or len(data), waiter)
-            model.scheduler.submit(request)
-        except ServingError as error:
-            model.statistics.failed(error)
-            raise
-        del message
+            result = await waiter
+        finally:
+            inference.cancel()
+        return result if isinstance(result, bytes) else _refuse(context, result)
+
+    async def _stream(self, requests: AsyncIterator[bytes], context: Any) -> None:
+        strict = (grpc_calls.STRICT_STREAM_HEADER, "true") in tuple(context.invocation_metadata())
+        replies, room = (
+            asyncio.Queue[Result | None](),
+            asyncio.Semaphore(grpc_calls.MOST_IN_A_STREAM),
+        )
+        stream = Stream(self._catalog, replies.put_nowait, strict=strict)
+
+        async def read() -> None:
+            async for data in requests:
+                await room.acquire()
+                stream.receive(data)
+
+        reading = asyncio.create_task(read())
+        reading.add_done_callback(lambda _: replies.put_nowait(None))
         try:
-            return grpc_infer.write(plan, await waiter)
-        except asyncio.CancelledError:
-            model.scheduler.abandon(request)
-            raise
+            while not reading.done() or stream.unanswered or not replies.empty():
+                reply = await replies.get()
+                if isinstance(reply, ServingError):
+                    _refuse(context, reply)
+                    return
+                if reply is not None:
+                    await context.write(reply)
+                    room.release()
+        finally:
+            reading.cancel()
+            stream.cancel()
+
+
+def _refuse(context: Any, error: ServingError) -> bytes:
+    context.set_code(grpc.StatusCode[error.grpc_status])
+    context.set_details(grpc_methods.details(error))
+    return b""

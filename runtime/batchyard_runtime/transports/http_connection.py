@@ -44,7 +44,7 @@ class Site:
     routes: Table
     connections: set["Connection"] = field(default_factory=set)
     heads: Memo[bytes, Head] = field(default_factory=Memo)
-    readers: dict[Model, Reader] = field(default_factory=dict)
+    readers: Memo[Model, Reader] = field(default_factory=Memo)
 
 
 class Connection(asyncio.Protocol):
@@ -211,13 +211,16 @@ class Connection(asyncio.Protocol):
             body = compression.decompress(body, head.encoding, site.settings.max_request_bytes)
         reader = site.readers.get(self._model)
         if reader is None:
-            reader = site.readers[self._model] = Reader(self._model, site.settings.max_json_depth)
+            reader = site.readers.keep(
+                self._model, Reader(self._model, site.settings.max_json_depth)
+            )
         plan, self._id, data = reader.read(body, head.json_length)
         return plan, data, plan.call.layout.size or len(body)
 
     def _submit(self, decoded: tuple[Plan, list[Data], int]) -> None:
         self._plan, data, size = decoded
         request = Request(self._plan.call, data, size, self)
+        request.id, request.parameters = self._id, self._plan.parameters
         self._model.scheduler.submit(request)
         self._request = request
 

@@ -1,5 +1,6 @@
 """Gathers an ONNX model's files and checks them against its spec, without loading the weights."""
 
+import posixpath
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,11 +10,10 @@ from google.protobuf.message import DecodeError
 from batchyard_api import locations, signature
 from batchyard_api.problems import Problem, show
 from batchyard_api.resource import Spec
-from batchyard_runtime.backends import onnx_graph, onnx_outline
+from batchyard_runtime.backends.onnx import graph as onnx_graph
+from batchyard_runtime.backends.onnx import outline as onnx_outline
 from batchyard_runtime.errors import LoadError
-from batchyard_runtime.storage import Folder
-
-URI = ("spec", "source", "uri")
+from batchyard_runtime.storage import URI, Folder
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,6 @@ class OnnxFiles:
     """External data files, by the path that the graph gives them."""
     outline: onnx.ModelProto
     has_zipmap: bool
-    labels: dict[str, list[str]]
-    """Class names, by output."""
 
 
 def gather(spec: Spec, folder: Folder) -> OnnxFiles:
@@ -40,22 +38,16 @@ def gather(spec: Spec, folder: Folder) -> OnnxFiles:
     has_zipmap = onnx_graph.drop_zipmaps(outline.graph)
     problems = signature.compare(spec, onnx_graph.signature(outline))
     problems += _beyond_onnx_runtime(spec)
-    weights, labels = {}, {}
+    weights = {}
     # Weights can take long to fetch, and a spec that contradicts the graph needs none of them.
     for name, size in sizes.items() if not problems else []:
         try:
             weights[name] = _weights(folder, name, size)
         except LoadError as error:
             problems += error.problems
-    for index, tensor in enumerate(spec.outputs):
-        try:
-            if tensor.labels:
-                labels[tensor.name] = _labels(folder, tensor.labels, index)
-        except LoadError as error:
-            problems += error.problems
     if problems:
         raise LoadError(*problems)
-    return OnnxFiles(path, weights, outline, has_zipmap, labels)
+    return OnnxFiles(path, weights, outline, has_zipmap)
 
 
 def _beyond_onnx_runtime(spec: Spec) -> list[Problem]:
@@ -86,17 +78,8 @@ def _weights(folder: Folder, name: str, size: int) -> Path:
     if not locations.stays_inside(name):
         found = f"a model whose weights are in {show(name)}, outside its folder"
         raise LoadError(Problem(URI, found, "weights beside the model file", "export it again"))
-    path = folder.beside(name, URI, expected)
+    path = folder.file(posixpath.join(posixpath.dirname(folder.entry), name), URI, expected)
     if (actual := path.stat().st_size) < size:
         found = f"only {actual} bytes in {show(name)}"
         raise LoadError(Problem(URI, found, expected, "it was cut short: copy it again"))
     return path
-
-
-def _labels(folder: Folder, name: str, index: int) -> list[str]:
-    field, expected = ("spec", "outputs", index, "labels"), "a text file with one class name a line"
-    try:
-        return folder.beside(name, field, expected).read_text("utf-8-sig").split("\n")
-    except UnicodeDecodeError as error:
-        found = f"that byte {error.start} of {show(name)} is not UTF-8"
-        raise LoadError(Problem(field, found, expected, "save it as UTF-8")) from None

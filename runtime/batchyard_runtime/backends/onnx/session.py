@@ -1,6 +1,8 @@
 """Runs an ONNX model with ONNX Runtime, on the CPU or on GPUs."""
 
+import contextlib
 import ctypes
+import io
 import logging
 import re
 from collections.abc import Mapping, Sequence
@@ -15,10 +17,12 @@ from onnxruntime.capi import onnxruntime_pybind11_state as native
 from batchyard_api.problems import Problem, printable, show
 from batchyard_api.resource import Spec
 from batchyard_runtime import storage
-from batchyard_runtime.backends import cpus, cuda, onnx_graph
-from batchyard_runtime.backends.onnx_files import URI, OnnxFiles
+from batchyard_runtime.backends import cpus, cuda
+from batchyard_runtime.backends.onnx import graph as onnx_graph
+from batchyard_runtime.backends.onnx.files import OnnxFiles
 from batchyard_runtime.errors import InternalError, LoadError, RefusedByModelError, ServingError
 from batchyard_runtime.settings import Storage
+from batchyard_runtime.storage import URI
 from batchyard_runtime.tensors import DTYPES, Array
 
 log = logging.getLogger(__name__)
@@ -44,7 +48,9 @@ class OnnxBackend:
         """With `gpus` above 0, either all of them compute or this raises a LoadError."""
         self.gpus = gpus
         self.provider = cuda.PROVIDER if gpus else _CPU
-        self.steady = not gpus and onnx_graph.is_steady(files.outline)
+        # A ragged batch's rows say nothing of its size.
+        ragged = any(tensor.ragged for tensor in spec.inputs)
+        self.steady = not gpus and not ragged and onnx_graph.is_steady(files.outline)
         self.noise = max(onnx_graph.noise(files.outline), _CUDA_NOISE if gpus else 0)
         self.threads = spec.onnx.threads or cpus.threads_per_run(
             cpus.allowance(), spec.instance_count
@@ -136,6 +142,18 @@ class OnnxBackend:
             found = "that ONNX Runtime could not start CUDA, and would have used the CPU"
             raise LoadError(cuda.problem(found, "see the log for its reason"))
         return session
+
+
+def cuda_obstacle() -> Problem | None:
+    """What keeps ONNX Runtime from using a GPU that the driver offers."""
+    if cuda.PROVIDER not in ort.get_available_providers():
+        return cuda.problem("an ONNX Runtime built without CUDA", "install onnxruntime-gpu")
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        ort.preload_dlls()
+    if missing := [line for line in printed.getvalue().splitlines() if line.startswith("Failed")]:
+        fix = "use the cuda image, or install batchyard with its cuda extra"
+        return cuda.problem(f"that CUDA's libraries are missing ({missing[0]})", fix)
+    return None
 
 
 def _plain(error: Exception) -> str:

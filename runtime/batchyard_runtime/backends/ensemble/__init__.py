@@ -1,0 +1,1 @@
+"""Ensembles: graphs whose steps are requests to other models."""

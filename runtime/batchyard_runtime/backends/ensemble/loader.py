@@ -1,0 +1,27 @@
+"""Loads an ensemble, whose members are loaded already."""
+
+from batchyard_api.problems import Problem
+from batchyard_api.resource import Spec
+from batchyard_runtime.backends.ensemble.entrance import Entrance
+from batchyard_runtime.catalog import Catalog
+from batchyard_runtime.model import Model
+from batchyard_runtime.scheduling.instances import Instances
+from batchyard_runtime.settings import Settings
+from batchyard_runtime.storage import Folder
+
+
+def check_files(spec: Spec, folder: Folder) -> object:
+    return folder.extras()
+
+
+def gpu_obstacle(gpus: int) -> Problem | None:
+    return None
+
+
+async def start(model: Model, folder: Folder, catalog: Catalog, settings: Settings) -> Instances:
+    # An output keeps the class names that its member gives it.
+    for step, member in zip(model.spec.steps, model.members, strict=True):
+        for theirs, ours in step.outputs.items():
+            if ours in model.outputs and theirs in member.labels:
+                model.labels.setdefault(ours, member.labels[theirs])
+    return Entrance(model)

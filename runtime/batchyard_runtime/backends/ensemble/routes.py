@@ -1,0 +1,94 @@
+"""The steps that a request takes through an ensemble, given what it sends and asks for."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from batchyard_api import flow
+from batchyard_api.problems import listing, show
+from batchyard_api.resource import ONNX, Spec
+from batchyard_api.tensors import Input
+from batchyard_runtime.errors import BadRequestError
+from batchyard_runtime.model import Model
+from batchyard_runtime.scheduling.request import Call
+
+
+@dataclass(eq=False, slots=True)
+class Stop:
+    """One step, with only the tensors that this route has and needs."""
+
+    name: str
+    member: Model
+    reads: list[tuple[Input, str]]
+    """The member's inputs, each with the ensemble's tensor that feeds it."""
+    outputs: tuple[str, ...]
+    writes: tuple[str, ...]
+    """The member's outputs, and the ensemble's names for them."""
+    takes_batches: bool
+    """Whether several callers' rows may go to the member as one request."""
+    waits_for: int = 0
+    followers: list["Stop"] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    stops: list[Stop]
+    uses: dict[str, int]
+    """How many steps read each tensor, and one more if the caller does."""
+
+
+def plan(model: Model, call: Call) -> Route:
+    spec, order = model.spec, flow.order(model.spec)
+    absent = _absent(model, order, {slot.tensor.name for slot in call.layout.slots})
+    for name in call.outputs:
+        if name in absent:
+            raise BadRequestError(
+                f"output {show(name)} cannot be made without the input {listing(absent[name])}: "
+                "send that too, or ask only for other outputs"
+            )
+    needed = flow.needed(spec, call.outputs, absent)
+    reads = [name for i in needed for name in spec.steps[i].inputs.values() if name not in absent]
+    uses, writer = Counter([*call.outputs, *reads]), flow.writers(spec)
+    stops: dict[int, Stop] = {}
+    for index in filter(needed.__contains__, order):
+        step, member = spec.steps[index], model.members[index]
+        written = {theirs: ours for theirs, ours in step.outputs.items() if ours in uses}
+        stops[index] = stop = Stop(
+            flow.describe(spec, index),
+            member,
+            [
+                (t, step.inputs[t.name])
+                for t in member.spec.inputs
+                if step.inputs.get(t.name) in uses
+            ],
+            tuple(written),
+            tuple(written.values()),
+            _takes_batches(member.spec),
+        )
+        for before in {writer[name] for _, name in stop.reads if name in writer}:
+            stops[before].followers.append(stop)
+            stop.waits_for += 1
+    return Route(list(stops.values()), dict(uses))
+
+
+def _absent(model: Model, order: list[int], sent: set[str]) -> dict[str, list[str]]:
+    """The tensors that cannot exist, each with the left-out inputs that it would need."""
+    absent = {tensor.name: [tensor.name] for tensor in model.spec.inputs if tensor.name not in sent}
+    for index in order:
+        step, member = model.spec.steps[index], model.members[index].spec
+        lacking = [step.inputs[t.name] for t in member.inputs if not t.optional]
+        # With no input at all, a member that batches would have no rows.
+        if member.batching and all(name in absent for name in step.inputs.values()):
+            lacking = lacking or list(step.inputs.values())
+        if causes := [cause for name in lacking for cause in absent.get(name, ())]:
+            absent.update(dict.fromkeys(step.outputs.values(), sorted({*causes})))
+    return absent
+
+
+def _takes_batches(member: Spec) -> bool:
+    # Python code sees one request for each caller, and a nested ensemble may hold Python code.
+    # A ragged model is told where each request ends.
+    batching = member.batching
+    ragged = any(tensor.ragged for tensor in member.inputs) or (
+        batching and batching.derived_inputs
+    )
+    return member.format == ONNX and bool(batching and batching.merge) and not ragged

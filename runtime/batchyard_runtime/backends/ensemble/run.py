@@ -1,0 +1,249 @@
+"""One batch's way through an ensemble.
+
+Where a member allows it, a step is one request with all the callers' rows. Otherwise, and when that
+request fails, it is one request for each caller, which the member batches as it would any others.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from time import monotonic_ns
+
+from batchyard_api.problems import show
+from batchyard_runtime import tensors
+from batchyard_runtime.backends.ensemble import answers, values
+from batchyard_runtime.backends.ensemble.routes import Route, Stop
+from batchyard_runtime.backends.ensemble.values import Party, Value
+from batchyard_runtime.errors import AbandonedError, BadOutputError, ServingError, for_caller
+from batchyard_runtime.model import Model
+from batchyard_runtime.scheduling.instances import Done
+from batchyard_runtime.scheduling.request import Callbacks, Execution, Outcome, Request
+from batchyard_runtime.tensors import Array
+
+
+class _Visit:
+    """A step that has begun, and the results that it has so far."""
+
+    __slots__ = ("errands", "results", "stop")
+
+    def __init__(self, stop: Stop) -> None:
+        self.stop = stop
+        self.errands: dict[Request | None, Request] = {}
+        """The member's requests that are out, by caller; None stands for the whole party."""
+        self.results: dict[Request, list[Array]] = {}
+
+
+class Run:
+    def __init__(
+        self,
+        model: Model,
+        route: Route,
+        batch: list[Request],
+        done: Done,
+        ended: Callable[["Run"], None],
+    ) -> None:
+        self._model, self._route, self._done, self._ended = model, route, done, ended
+        self._party: Party = tuple(batch)
+        self._call = batch[0].call
+        self._started = monotonic_ns()
+        self._deadline = min([request.deadline for request in batch])
+        self._sources = {slot.tensor.name: slot.tensor for slot in self._call.layout.slots}
+        self._reshapes = model.spec.adapt_batch_axis or any(
+            t.model_shape is not None for t in model.spec.inputs
+        )
+        self._values: dict[str, Value] = {}
+        self._uses = dict(route.uses)
+        self._waits = {stop: stop.waits_for for stop in route.stops}
+        self._due = [stop for stop in route.stops if not stop.waits_for]
+        self._visits: list[_Visit] = []
+        self._advancing = False
+        self._held = 0
+        self.rows = sum([request.rows for request in batch])
+        self.peak = 0
+        """The most bytes that its tensors have taken."""
+        self.completed = False
+
+    def begin(self) -> None:
+        party = self._party
+        for request in party:
+            request.on_abandon = partial(self._drop, request, None)
+        for index, slot in enumerate(self._call.layout.slots):
+            if slot.tensor.name in self._uses:
+                flat = tensors.join([request.data[index] for request in party], slot.dtype)
+                if len(party) == 1:
+                    value = Value(party, None, {party[0]: flat.reshape(slot.sizes)})
+                else:
+                    value = Value(party, flat.reshape(self.rows, *slot.sizes[1:]), None)
+                self._store(slot.tensor.name, value)
+        self._advance()
+
+    def _advance(self) -> None:
+        """Do all that can be done now. Whatever this sets off in turn is left to the same loop."""
+        if self._advancing:
+            return
+        self._advancing = True
+        try:
+            while self._party and (self._due or self._close_visits()):
+                if self._due:
+                    self._visit(self._due.pop())
+            if self._party and not self._visits:
+                self._finish()
+        except Exception as cause:
+            error = for_caller(cause)
+            for request in self._party:
+                self._drop(request, error)
+        if self._party:
+            self._advancing = False
+        else:
+            for visit in self._visits:
+                self._recall(visit, None)
+            self._values.clear()
+            self._ended(self)
+
+    def _visit(self, stop: Stop) -> None:
+        self._visits.append(visit := _Visit(stop))
+        if len(self._party) == 1 or not stop.takes_batches or not self._send_whole(visit):
+            self._send_each(visit)
+
+    def _send_whole(self, visit: _Visit) -> bool:
+        party, stop, inputs = self._party, visit.stop, {}
+        for tensor, name in stop.reads:
+            array = self._values[name].whole(party)
+            if array is None:
+                return False
+            if self._reshapes:
+                array = values.shaped(array, self._sources.get(name), tensor.shape, adapt=False)
+            inputs[tensor.name] = array
+        reply = Callbacks(
+            partial(self._whole_answered, visit, party), partial(self._whole_failed, visit)
+        )
+        try:
+            visit.errands[None] = stop.member.submit(
+                inputs,
+                stop.outputs,
+                reply,
+                priority=self._call.priority,
+                deadline=self._deadline,
+                weight=len(party),
+            )
+        except ServingError:
+            return False
+        return True
+
+    def _send_each(self, visit: _Visit) -> None:
+        stop, adapt = visit.stop, self._model.spec.adapt_batch_axis
+        parts = [
+            (tensor, self._sources.get(name), self._values[name].parts())
+            for tensor, name in stop.reads
+        ]
+        for request in self._party:
+            if request.caller is None:  # it dropped out meanwhile
+                continue
+            inputs = {}
+            for tensor, source, arrays in parts:
+                array = arrays[request]
+                inputs[tensor.name] = (
+                    values.shaped(array, source, tensor.shape, adapt=adapt)
+                    if self._reshapes
+                    else array
+                )
+            try:
+                if (empty := values.for_no_rows(stop.member, inputs, stop.outputs)) is not None:
+                    visit.results[request] = empty
+                    continue
+                visit.errands[request] = stop.member.submit(
+                    inputs,
+                    stop.outputs,
+                    Callbacks(
+                        partial(self._answered, visit, request),
+                        partial(self._failed, visit, request),
+                    ),
+                    request_id=request.id,
+                    parameters=request.parameters,
+                    priority=self._call.priority,
+                    deadline=request.deadline,
+                )
+            except ServingError as error:
+                stop.member.statistics.failed(error)
+                self._failed(visit, request, error)
+
+    def _whole_answered(self, visit: _Visit, party: Party, outputs: list[Array]) -> None:
+        self._visits.remove(visit)
+        self._leave(visit.stop, [Value(party, array, None) for array in outputs])
+        self._advance()
+
+    def _whole_failed(self, visit: _Visit, error: ServingError) -> None:
+        # Caller by caller, so that only the guilty fail, and no error speaks of another's rows.
+        self._visits.remove(visit)
+        self._due.append(replace(visit.stop, takes_batches=False))
+        self._advance()
+
+    def _answered(self, visit: _Visit, request: Request, outputs: list[Array]) -> None:
+        del visit.errands[request]
+        visit.results[request] = outputs
+        if not visit.errands:
+            self._advance()
+
+    def _failed(self, visit: _Visit, request: Request, error: ServingError) -> None:
+        visit.errands.pop(request, None)
+        where = f"ensemble {show(self._model.name)}, {visit.stop.name}"
+        self._drop(request, error.within(where))
+
+    def _drop(self, request: Request, error: ServingError | None) -> None:
+        """Take a caller out of the batch, which goes on without it."""
+        if request not in self._party:
+            return
+        self._party = tuple(each for each in self._party if each is not request)
+        for visit in self._visits:
+            self._recall(visit, request)
+        self._done([Outcome([request], error or AbandonedError())])
+        self._advance()
+
+    def _recall(self, visit: _Visit, caller: Request | None) -> None:
+        if errand := visit.errands.pop(caller, None):
+            visit.stop.member.scheduler.abandon(errand)
+
+    def _close_visits(self) -> bool:
+        """Returns whether any step had all its results."""
+        over = [visit for visit in self._visits if not visit.errands]
+        for visit in over:
+            self._visits.remove(visit)
+            columns = range(len(visit.stop.writes))
+            parts = [{each: visit.results[each][i] for each in self._party} for i in columns]
+            self._leave(visit.stop, [Value(self._party, None, each) for each in parts])
+        return bool(over)
+
+    def _leave(self, stop: Stop, results: list[Value]) -> None:
+        for name, value in zip(stop.writes, results, strict=True):
+            self._store(name, value)
+        for _, name in stop.reads:
+            self._uses[name] -= 1
+            if not self._uses[name]:
+                self._held -= self._values.pop(name).size
+        for follower in stop.followers:
+            self._waits[follower] -= 1
+            if not self._waits[follower]:
+                self._due.append(follower)
+
+    def _store(self, name: str, value: Value) -> None:
+        self._values[name] = value
+        self._held += value.size
+        if self._held > self.peak:
+            self.peak = self._held
+
+    def _finish(self) -> None:
+        many = len(self._party) > 1
+        found = answers.for_all(self._model, self._party, self._values) if many else None
+        if found is None:
+            own = {}
+            for request in self._party:
+                try:
+                    own[request] = answers.for_one(self._model, request, self._values)
+                except BadOutputError as error:
+                    self._drop(request, error.within(f"ensemble {show(self._model.name)}"))
+            found = [own[request] for request in self._party]
+        party, self._party, self.completed = self._party, (), True
+        if party:
+            rows = sum([request.rows for request in party])
+            execution = Execution(rows, self._started, 0, monotonic_ns() - self._started, 0)
+            self._done([Outcome(list(party), found, execution)])

@@ -1,0 +1,96 @@
+"""An ensemble's tensor for the callers of one batch: as one array, or as one for each."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from batchyard_api import shapes
+from batchyard_api.shapes import BATCH, Shape
+from batchyard_api.tensors import Input
+from batchyard_runtime import tensors
+from batchyard_runtime.errors import BadRequestError
+from batchyard_runtime.model import Model
+from batchyard_runtime.scheduling.request import Request
+from batchyard_runtime.tensors import DTYPES, Array
+
+Party = tuple[Request, ...]
+"""The callers who are still in a batch. It is replaced, never changed, when one drops out."""
+
+
+class Value:
+    __slots__ = ("_parts", "_party", "_whole", "size")
+
+    def __init__(
+        self, party: Party, whole: Array | None, parts: dict[Request, Array] | None
+    ) -> None:
+        """`whole` has each caller's rows in the party's order, as many as that caller sent."""
+        self._party, self._whole, self._parts = party, whole, parts
+        self.size = sum(
+            map(tensors.size_of, [whole] if whole is not None else self.parts().values())
+        )
+
+    def parts(self) -> dict[Request, Array]:
+        if self._parts is None:
+            assert self._whole is not None
+            self._parts = dict(zip(self._party, split(self._whole, self._party), strict=True))
+        return self._parts
+
+    def whole(self, party: Party) -> Array | None:
+        """None if the parts differ in shape, or are not one row for each row that was sent."""
+        if self._whole is None or party is not self._party:
+            parts = self.parts()
+            arrays = [parts[request] for request in party]
+            rest = arrays[0].shape[1:]
+            if any(a.shape != (r.rows, *rest) for a, r in zip(arrays, party, strict=True)):
+                return None
+            self._party, self._whole, self._parts = party, np.concatenate(arrays), None
+        return self._whole
+
+
+def split(whole: Array, party: Party) -> list[Array]:
+    parts, stop = [], 0
+    for request in party:
+        start, stop = stop, stop + request.rows
+        parts.append(whole[start:stop])
+    return parts
+
+
+def shaped(array: Array, source: Input | None, target: Shape, *, adapt: bool) -> Array:
+    """`array` in the first of its allowed views that fits `target`, or else as it is.
+
+    `source` is the ensemble's input that it came in as, if it did.
+    """
+    views = [array.shape]
+    if source and source.model_shape is not None:
+        views.append(shapes.reshape(array.shape, source.shape, source.model_shape))
+    if adapt:
+        views += [tuple(map(int, shapes.adapted(sizes, target))) for sizes in views]
+    fitting = (sizes for sizes in views if shapes.fits(target, sizes, {}))
+    return array.reshape(next(fitting, array.shape))
+
+
+def for_no_rows(
+    member: Model, inputs: Mapping[str, Array], outputs: tuple[str, ...]
+) -> list[Array] | None:
+    """A member's empty outputs, if it batches and `inputs` have no rows; it is not run then."""
+    if not member.spec.batching or any(array.size for array in inputs.values()):
+        return None
+    lengths: dict[str, int] = {}
+    given = [tensor for tensor in member.spec.inputs if tensor.name in inputs]
+    if (
+        not all(shapes.fits(t.shape, inputs[t.name].shape, lengths) for t in given)
+        or lengths[BATCH]
+    ):
+        return None
+    empty = []
+    for tensor in map(member.outputs.__getitem__, outputs):
+        if not tensor.shape or not shapes.is_free(tensor.shape[0]):
+            raise BadRequestError(
+                f"it is fed no rows, but its output {tensor.name} cannot be empty"
+            )
+        rest = [
+            0 if shapes.is_free(axis) else int(axis)
+            for axis in shapes.fill(tensor.shape[1:], lengths)
+        ]
+        empty.append(np.empty((0, *rest), DTYPES[tensor.datatype]))
+    return empty

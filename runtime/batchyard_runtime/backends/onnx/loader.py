@@ -1,0 +1,45 @@
+"""Loads an ONNX model."""
+
+import logging
+
+from batchyard_api.problems import Problem, count
+from batchyard_api.resource import Spec
+from batchyard_runtime.backends import cuda
+from batchyard_runtime.backends.onnx import files
+from batchyard_runtime.background import in_thread
+from batchyard_runtime.catalog import Catalog
+from batchyard_runtime.model import Model
+from batchyard_runtime.scheduling import rehearsal
+from batchyard_runtime.scheduling.batches import Runner
+from batchyard_runtime.scheduling.instances import Instances
+from batchyard_runtime.scheduling.threads import Threads
+from batchyard_runtime.settings import Settings
+from batchyard_runtime.storage import Folder
+
+log = logging.getLogger(__name__)
+
+
+def check_files(spec: Spec, folder: Folder) -> object:
+    return files.gather(spec, folder)
+
+
+def gpu_obstacle(gpus: int) -> Problem | None:
+    from batchyard_runtime.backends.onnx import session
+
+    return cuda.obstacle(gpus) or session.cuda_obstacle()
+
+
+async def start(model: Model, folder: Folder, catalog: Catalog, settings: Settings) -> Instances:
+    return Threads(await in_thread(lambda: _runner(model, folder)), model.spec.instance_count)
+
+
+def _runner(model: Model, folder: Folder) -> Runner:
+    # Only here, since `validate` has no use for ONNX Runtime.
+    from batchyard_runtime.backends.onnx.session import OnnxBackend
+
+    spec = model.spec
+    backend = OnnxBackend(spec, files.gather(spec, folder), model.gpus, folder.storage)
+    log.info("%s: %s a run", model.name, count(backend.threads, "thread"))
+    runner = Runner(spec, backend)
+    rehearsal.rehearse(model.name, spec, runner)
+    return runner

@@ -1,0 +1,1 @@
+"""Python models, under Triton's contract, in supervised worker processes."""

@@ -1,0 +1,132 @@
+"""Takes a model from its manifest to ready, whatever its format."""
+
+import importlib
+import logging
+import time
+from collections.abc import Iterable
+from graphlib import TopologicalSorter
+from pathlib import Path
+from typing import Protocol, cast
+
+from batchyard_api import edges
+from batchyard_api.problems import Problem, count, show
+from batchyard_api.resource import Spec
+from batchyard_runtime.background import in_thread
+from batchyard_runtime.catalog import Catalog
+from batchyard_runtime.errors import LoadError
+from batchyard_runtime.model import Model
+from batchyard_runtime.scheduling import warm_up
+from batchyard_runtime.scheduling.instances import Instances
+from batchyard_runtime.settings import Device, Settings, Storage
+from batchyard_runtime.storage import Folder
+
+log = logging.getLogger(__name__)
+
+
+class Loader(Protocol):
+    """The `loader` module of a format's package. Each function may raise a LoadError."""
+
+    def check_files(self, spec: Spec, folder: Folder) -> object:
+        """Fetch and check the model's files, running none of them. Blocks."""
+
+    def gpu_obstacle(self, gpus: int) -> Problem | None:
+        """What keeps this format from using that many GPUs here."""
+
+    async def start(
+        self, model: Model, folder: Folder, catalog: Catalog, settings: Settings
+    ) -> Instances:
+        """The model's `gpus`, `labels` and `members` are set by now."""
+
+
+def check_files(spec: Spec, base: Path, storage: Storage) -> None:
+    """What `validate` can tell without loading the model. Raises a LoadError."""
+    folder, problems = Folder(spec, base, storage), []
+    for check in _loader(spec).check_files, _labels, warm_up.files:
+        try:
+            check(spec, folder)
+        except LoadError as error:
+            problems += error.problems
+    if problems:
+        raise LoadError(*problems)
+
+
+def members_first(models: Iterable[Model], catalog: Catalog) -> list[Model]:
+    needs = {
+        model: [found for _, each in model.spec.members if (found := catalog.member(model, each))]
+        for model in models
+    }
+    return [model for model in TopologicalSorter(needs).static_order() if model in needs]
+
+
+async def load(model: Model, catalog: Catalog, settings: Settings) -> None:
+    """The models that it names must be in `catalog`, and loaded. Raises a LoadError."""
+    began, spec = time.monotonic(), model.spec
+    model.members = _members(model, catalog)
+    loader, folder = (
+        await in_thread(lambda: _loader(spec)),
+        Folder(spec, model.base, settings.storage),
+    )
+    model.gpus = 0 if spec.steps else await in_thread(lambda: _gpus(model, loader, settings.device))
+    model.labels = await in_thread(lambda: _labels(spec, folder))
+    samples = await in_thread(lambda: warm_up.files(spec, folder))
+    instances = await loader.start(model, folder, catalog, settings)
+    try:
+        await warm_up.run(spec, samples, instances)
+    except BaseException:
+        await instances.close()
+        raise
+    model.load_seconds = time.monotonic() - began
+    model.start(instances)
+    log.info(
+        "%s: version %s loaded in %.2f s (%s, %s)",
+        *(model.name, model.version, model.load_seconds),
+        *(instances.provider, count(spec.instance_count, "instance")),
+    )
+
+
+def _loader(spec: Spec) -> Loader:
+    # Imported on demand: a Python model's server has no use for ONNX Runtime's memory.
+    return cast(Loader, importlib.import_module(f"batchyard_runtime.backends.{spec.format}.loader"))
+
+
+def _members(model: Model, catalog: Catalog) -> list[Model]:
+    members, problems = [], []
+    for path, member in model.spec.members:
+        if (found := catalog.member(model, member)) and found.loaded:
+            members.append(found)
+        else:
+            others = {each.metadata.name: each.spec for each in catalog.models if each.loaded}
+            problems.append(edges.absent(path, member, others))
+    if problems:
+        raise LoadError(*problems)
+    return members
+
+
+def _gpus(model: Model, loader: Loader, device: Device | None) -> int:
+    spec = model.spec
+    if device is Device.CPU or (device is None and not spec.gpu):
+        if spec.gpu:
+            log.warning("%s: asks for a GPU, but --device cpu puts it on the CPU", model.name)
+        return 0
+    gpus = spec.gpu_count or 1
+    obstacle = loader.gpu_obstacle(gpus)
+    if obstacle and device is not Device.AUTO:
+        raise LoadError(obstacle)
+    if device is Device.AUTO:
+        choice = f"the CPU, having found {obstacle.found}" if obstacle else "CUDA"
+        log.warning("%s: --device auto chose %s", model.name, choice)
+    return 0 if obstacle else gpus
+
+
+def _labels(spec: Spec, folder: Folder) -> dict[str, list[str]]:
+    labels, expected = {}, "a text file with one class name a line"
+    for index, tensor in enumerate(spec.outputs):
+        if tensor.labels:
+            field = ("spec", "outputs", index, "labels")
+            try:
+                text = folder.file(tensor.labels, field, expected).read_text("utf-8-sig")
+            except UnicodeDecodeError as error:
+                found = f"that byte {error.start} of {show(tensor.labels)} is not UTF-8"
+                raise LoadError(Problem(field, found, expected, "save it as UTF-8")) from None
+            labels[tensor.name] = text.split("\n")
+    return labels

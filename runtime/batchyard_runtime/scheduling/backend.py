@@ -1,0 +1,21 @@
+"""What computes a joined batch, in the thread that calls it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from batchyard_runtime.tensors import Array
+
+
+class Backend(Protocol):
+    provider: str
+    """What really computes, such as CUDAExecutionProvider."""
+    gpus: int
+    steady: bool
+    """Whether a run's time follows from the shapes of its inputs, whatever their values."""
+    noise: float
+    """How far rounding alone moves an answer from run to run, as a share of the answers' range."""
+
+    def run(
+        self, inputs: Mapping[str, Array], outputs: Sequence[str], instance: int
+    ) -> list[Array]:
+        """Called by each instance's own thread. Raises a ServingError."""

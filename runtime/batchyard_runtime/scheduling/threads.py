@@ -1,0 +1,81 @@
+"""Instances that are threads of this process, for backends that let go of the interpreter."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from time import thread_time_ns
+
+from batchyard_runtime.memo import Memo
+from batchyard_runtime.scheduling.batches import Runner
+from batchyard_runtime.scheduling.instances import ANY_ROWS, Done
+from batchyard_runtime.scheduling.request import Outcome, Request
+
+# A batch that was measured to take less than this runs on the loop: the way to a thread and back
+# would cost about as much as the run.
+_QUICK_NS = 250_000
+
+
+class Threads:
+    ready = True
+
+    def __init__(self, runner: Runner, count: int) -> None:
+        self.runner = runner
+        self.provider = runner.backend.provider
+        self.on_room: Callable[[], None] = lambda: None
+        self._loop = asyncio.get_running_loop()
+        self._inboxes = [SimpleQueue[tuple[list[Request], Done] | None]() for _ in range(count)]
+        self._free = list(range(count))
+        self._quick_rows = Memo[str, int]()
+        for instance in self._free:
+            threading.Thread(target=self._work, args=[instance], daemon=True).start()
+
+    @property
+    def idle(self) -> bool:
+        return len(self._free) == len(self._inboxes)
+
+    def room(self) -> int:
+        return ANY_ROWS if self._free else 0
+
+    def start(self, batch: list[Request], done: Done) -> None:
+        rows = sum([request.rows for request in batch])
+        if rows <= self._quick_rows.get(batch[0].call.layout.kind, 0):
+            self._finish(done, *self._run(batch, self._free[-1]))
+        else:
+            self._inboxes[self._free.pop()].put((batch, done))
+
+    async def close(self) -> None:
+        for inbox in self._inboxes:
+            inbox.put(None)
+
+    def _run(self, batch: list[Request], instance: int) -> tuple[list[Outcome], int]:
+        # Processor time, since a thread's wall time includes its waits for the busy loop.
+        began = thread_time_ns()
+        outcomes = self.runner.run(batch, instance)
+        return outcomes, thread_time_ns() - began
+
+    def _work(self, instance: int) -> None:
+        while job := self._inboxes[instance].get():
+            self._loop.call_soon_threadsafe(
+                self._returned, instance, job[1], *self._run(job[0], instance)
+            )
+            del job  # or its tensors stay in memory for as long as the model is idle
+
+    def _returned(self, instance: int, done: Done, outcomes: list[Outcome], spent: int) -> None:
+        self._free.append(instance)
+        self._finish(done, outcomes, spent)
+        self.on_room()
+
+    def _finish(self, done: Done, outcomes: list[Outcome], spent: int) -> None:
+        done(outcomes)
+        if (
+            len(outcomes) == 1
+            and (execution := outcomes[0].execution)
+            and self.runner.backend.steady
+        ):
+            kind, rows = outcomes[0].requests[0].call.layout.kind, execution.rows
+            known = self._quick_rows.get(kind, 0)
+            if spent < _QUICK_NS and rows > known:
+                self._quick_rows.keep(kind, rows)
+            elif spent > 2 * _QUICK_NS and rows <= known:
+                self._quick_rows.keep(kind, rows // 2)
