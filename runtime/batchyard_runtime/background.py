@@ -10,6 +10,10 @@ Result = TypeVar("Result")
 
 
 async def in_thread(work: Callable[[], Result]) -> Result:
+    return await asyncio.wrap_future(started(work))
+
+
+def started(work: Callable[[], Result]) -> Future[Result]:
     # Not in an executor, whose threads would hold up the exit until a download is over.
     result = Future[Result]()
     result.set_running_or_notify_cancel()
@@ -21,4 +25,4 @@ async def in_thread(work: Callable[[], Result]) -> Result:
             result.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(result)
+    return result

@@ -1,0 +1,34 @@
+"""Starts a worker's process."""
+
+import os
+import socket
+import subprocess
+import sys
+
+from batchyard_runtime.backends import cpus
+
+# Each pool is sized by the cores that it sees, which in a container are the whole node's.
+_POOLS = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"
+_STDERR = 2
+
+
+def worker(sockets: list[socket.socket], instances: int) -> subprocess.Popen[bytes]:
+    """On Linux it is killed when the calling thread ends."""
+    numbers = [each.fileno() for each in sockets]
+    # -P keeps the working directory off the path, and -B keeps the model's folder unchanged.
+    command = [sys.executable, "-PBu", "-m", f"{__package__}.worker"]
+    return subprocess.Popen(
+        [*command, *map(str, [os.getpid(), *numbers])],
+        stdin=subprocess.DEVNULL,
+        stdout=_STDERR,  # the command's own output may be a manifest, or JSON
+        pass_fds=numbers,
+        env=_environment(instances),
+        start_new_session=True,  # out of reach of a terminal's Ctrl-C, and killed as a group
+    )
+
+
+def _environment(instances: int) -> dict[str, str]:
+    share = str(max(1, cpus.allowance() // instances))
+    # The BLAS libraries follow OpenMP's variable, so one that the user set stands for all three.
+    pools = () if _POOLS[0] in os.environ else _POOLS
+    return dict.fromkeys([*pools, "RAYON_NUM_THREADS"], share) | dict(os.environ)

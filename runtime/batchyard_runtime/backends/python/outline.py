@@ -1,0 +1,63 @@
+"""What can be told about a model.py without running it."""
+
+import ast
+import warnings
+from pathlib import Path
+
+from batchyard_api.problems import Problem, printable
+from batchyard_runtime.errors import LoadError
+from batchyard_runtime.storage import URI
+
+_CLASS = "TritonPythonModel"
+_COMPLETE = "auto_complete_config"
+
+
+def check(file: Path) -> None:
+    if not {_CLASS, "*"} & _names(_parse(file)):
+        found = f"no {_CLASS} in {printable(file.name)}"
+        fix = "give the model's class that name"
+        raise LoadError(Problem(URI, found, f"a class {_CLASS} with a method execute", fix))
+
+
+def may_complete_config(file: Path) -> bool:
+    """Whether its class has auto_complete_config, or may get it from somewhere else."""
+    tree = _parse(file)
+    names = _names(tree)
+    classes = {node.name: node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)}
+
+    def may_inherit(name: str) -> bool:
+        node = classes.pop(name, None)
+        if node is None:
+            return name not in ("object", "ABC", "abc.ABC")
+        return bool(node.decorator_list) or any(may_inherit(ast.unparse(x)) for x in node.bases)
+
+    return _COMPLETE in names or (bool({_CLASS, "*"} & names) and may_inherit(_CLASS))
+
+
+def _parse(file: Path) -> ast.Module:
+    try:
+        # Its warnings are for when it runs.
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(file.read_bytes(), file.name)
+            compile(tree, file.name, "exec", dont_inherit=True)  # finds a stray `return`, too
+    except SyntaxError as error:
+        found = f"{type(error).__name__}: {error.msg} ({file.name}, line {error.lineno or 1})"
+    except (OSError, ValueError, RecursionError, MemoryError) as error:
+        found = f"that {file.name} cannot be read as Python ({error})"
+    else:
+        return tree
+    raise LoadError(Problem(URI, printable(found), "a Python source file", "correct the file"))
+
+
+def _names(tree: ast.Module) -> set[str]:
+    """Every name that is defined, imported or assigned to, at any depth."""
+    names = set()
+    for node in ast.walk(tree):
+        match node:
+            case ast.ClassDef(name) | ast.FunctionDef(name) | ast.Name(name, ast.Store()):
+                names.add(name)
+            case ast.Attribute(_, name, ast.Store()):
+                names.add(name)
+            case ast.alias(name, alias):
+                names.add(alias or name)
+    return names

@@ -1,0 +1,55 @@
+"""What the server and a worker say to each other: tuples of plain values, each behind its length.
+
+No array is pickled, since a model may bring a NumPy of its own.
+
+    server                          worker
+    setup (a Setup's fields)        started(config or None), or failed(found, on_import)
+    (number, heads, requests)       returned(number, results, input_ns, infer_ns)
+                                    sent(number, index, result), through a response sender
+    None, to stop                   log(level, text), ready(bool), measured(series, how, value)
+    (ticket, fault, reply) [*]      asked(ticket, question, *arguments)
+
+[*] on a second socket, so that a worker's main thread can wait on the first with no lock.
+"""
+
+import marshal
+import struct
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+LENGTH = struct.Struct("<Q")
+
+Packed = tuple[str, tuple[int, ...], Any]
+"""A tensor: its datatype, its shape, and its raw bytes or, for BYTES, a list of its elements."""
+Fault = tuple[int, str]
+"""A Code and a message; or BROKEN and what the model did, to follow the model's name."""
+BROKEN = -1
+Result = tuple[Any, Any]
+"""The (datatype, shape) of each requested output, and the data of each; or None and a Fault."""
+
+
+class Code(IntEnum):
+    """Triton's classes of error."""
+
+    UNKNOWN = 0
+    INTERNAL = 1
+    NOT_FOUND = 2
+    INVALID_ARG = 3
+    UNAVAILABLE = 4
+    UNSUPPORTED = 5
+    ALREADY_EXISTS = 6
+    CANCELLED = 7
+
+
+class Setup(NamedTuple):
+    file: str
+    folder: str
+    args: dict[str, str] | None = None
+    """For `initialize`. Without them the worker only completes `config`, which is JSON."""
+    config: str = ""
+
+
+def frame(message: Any) -> bytes:
+    # Version 2 does not look for repeated objects, which costs more than it saves here.
+    body = marshal.dumps(message, 2)
+    return LENGTH.pack(len(body)) + body
