@@ -1,17 +1,23 @@
 """Inference over gRPC, one call or a stream of them, from bytes to bytes and with no task."""
 
+import math
 from collections import deque
 from collections.abc import Callable
+from time import monotonic_ns
 
 from tritonclient.grpc import service_pb2
 
 from batchyard_runtime.catalog import Catalog
 from batchyard_runtime.errors import ServingError, for_caller
-from batchyard_runtime.protocol import grpc_infer, grpc_methods
+from batchyard_runtime.protocol import grpc_methods, grpc_wire
+from batchyard_runtime.protocol.grpc_infer import Reader
 from batchyard_runtime.scheduling.request import Request
 from batchyard_runtime.tensors import Array
 
 Result = bytes | ServingError
+Respond = Callable[[Result], None]
+Send = Callable[[Result | None], None]
+"""Takes a stream's next reply, or its end: an error, or None if all went well."""
 
 INFER = "ModelInfer"
 STREAM = "ModelStreamInfer"
@@ -19,27 +25,47 @@ STRICT_STREAM_HEADER = "triton_grpc_error"
 MOST_IN_A_STREAM = 1024
 """Requests of one stream that may be unanswered before the transport stops reading it."""
 
+_FINAL = {"triton_final_response": {"bool_param": True}}
+_FINAL_FIELD: bytes = service_pb2.ModelInferResponse(parameters=_FINAL).SerializeToString()
+_INFER_RESPONSE = 2
+
+
+class DeadlineError(ServingError):
+    http_status, grpc_status, reason = 504, "DEADLINE_EXCEEDED", "CANCELED"
+
+    def __init__(self, text: str = "the call's deadline has passed: allow it more time") -> None:
+        super().__init__(text)
+
 
 class Inference:
     """One request. Unless it is cancelled, `respond` gets its result once, perhaps at once."""
 
-    __slots__ = ("_plan", "_request", "_respond", "id")
+    __slots__ = ("_catalog", "_plan", "_reader", "_request", "_respond", "id")
 
-    def __init__(self, respond: Callable[[Result], None]) -> None:
+    def __init__(self, catalog: Catalog, reader: Reader, respond: Respond) -> None:
+        self._catalog = catalog
+        self._reader = reader
         self._respond = respond
         self._request: Request | None = None
         self.id = ""
 
-    def start(self, catalog: Catalog, data: bytes) -> None:
+    def start(self, data: bytes, deadline: float) -> None:
+        """The deadline is in monotonic nanoseconds. When it passes, the transport cancels."""
         model = None
         try:
-            message = grpc_methods.parse(INFER, data)
-            self.id = message.id
-            model = catalog.serving(message.model_name, message.model_version)
-            self._plan, values = grpc_infer.read(model, message)
-            call = self._plan.call
-            request = Request(call, values, call.layout.size or len(data), self)
-            request.id, request.parameters = self.id, self._plan.parameters
+            if known := self._reader.recognise(data):
+                plan, self.id, values = known
+                model = self._catalog.serving(plan.model.name, plan.version)
+            if not known or model is not plan.model:
+                message = grpc_methods.parse(INFER, data)
+                self.id = message.id
+                model = self._catalog.serving(message.model_name, message.model_version)
+                plan, values = self._reader.read(model, message, data)
+            self._plan = plan
+            request = Request(plan.call, values, plan.call.layout.size or len(data), self)
+            request.id, request.parameters = self.id, plan.parameters
+            if deadline != math.inf and deadline <= monotonic_ns():
+                raise DeadlineError
             model.scheduler.submit(request)
             self._request = request
         except Exception as cause:
@@ -55,7 +81,7 @@ class Inference:
 
     def answer(self, outputs: list[Array]) -> None:
         self._request = None
-        self._respond(grpc_infer.write(self._plan, outputs))
+        self._respond(self._plan.writer.write(self.id, outputs))
 
     def fail(self, error: ServingError) -> None:
         self._request = None
@@ -69,38 +95,51 @@ class Stream:
     stream, `send` gets the error instead, and the transport ends the stream with it.
     """
 
-    def __init__(self, catalog: Catalog, send: Callable[[Result], None], *, strict: bool) -> None:
-        self._catalog, self._send, self._strict = catalog, send, strict
+    def __init__(self, catalog: Catalog, reader: Reader, send: Send, *, strict: bool) -> None:
+        self._catalog, self._reader, self._send, self._strict = catalog, reader, send, strict
         self._line = deque[Inference]()
         self._results: dict[Inference, Result] = {}
+        self._finished = False
+        self._ending: ServingError | None = None
 
     @property
     def unanswered(self) -> int:
         return len(self._line)
 
-    def receive(self, data: bytes) -> None:
-        inference = Inference(lambda result: self._settle(inference, result))
-        self._line.append(inference)
-        inference.start(self._catalog, data)
+    def receive(self, data: bytes, deadline: float) -> None:
+        def settle(result: Result) -> None:
+            # Taking it out of this closure leaves no cycle for the collector.
+            self._results[own.pop()] = result
+            self._release()
+
+        own = [Inference(self._catalog, self._reader, settle)]
+        self._line.append(own[0])
+        own[0].start(data, deadline)
+
+    def finish(self, error: ServingError | None) -> None:
+        if not self._finished:
+            self._finished, self._ending = True, error
+            self._release()
 
     def cancel(self) -> None:
         while self._line:
             self._line.pop().cancel()
         self._results.clear()
 
-    def _settle(self, inference: Inference, result: Result) -> None:
-        self._results[inference] = result
+    def _release(self) -> None:
         while self._line and self._line[0] in self._results:
             first = self._line.popleft()
             self._send(self._reply(first, self._results.pop(first)))
+        if self._finished and not self._line:
+            self._send(self._ending)
 
     def _reply(self, inference: Inference, result: Result) -> Result:
-        reply = service_pb2.ModelStreamInferResponse()
         if isinstance(result, bytes):
-            reply.infer_response.MergeFromString(result)
-        elif self._strict:
+            size = len(result) + len(_FINAL_FIELD)
+            return b"".join([grpc_wire.opening(_INFER_RESPONSE, size), result, _FINAL_FIELD])
+        if self._strict:
             return result
-        else:
-            reply.error_message, reply.infer_response.id = str(result), inference.id
-        reply.infer_response.parameters["triton_final_response"].bool_param = True
+        reply = service_pb2.ModelStreamInferResponse(
+            error_message=str(result), infer_response={"id": inference.id, "parameters": _FINAL}
+        )
         return bytes(reply.SerializeToString())

@@ -1,55 +1,134 @@
-"""A gRPC inference request and its reply, with raw or typed tensors."""
+"""A gRPC inference request, with raw or typed tensors."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from struct import Struct
 from typing import Any
 
 import numpy as np
-from tritonclient.grpc import service_pb2
 
 from batchyard_api import datatypes
 from batchyard_api.problems import count, show
-from batchyard_runtime import tensors
 from batchyard_runtime.errors import BadRequestError
 from batchyard_runtime.layout import Slot
+from batchyard_runtime.memo import Memo
 from batchyard_runtime.model import Model
-from batchyard_runtime.protocol import outputs, parameters
-from batchyard_runtime.protocol.outputs import Wanted
-from batchyard_runtime.protocol.parameters import FORM
+from batchyard_runtime.protocol import grpc_wire, outputs, parameters
+from batchyard_runtime.protocol.grpc_replies import PACKED_AS_RAW, TYPED_FIELDS, Writer
 from batchyard_runtime.scheduling.request import Call, Parameters
-from batchyard_runtime.tensors import Array, Data
+from batchyard_runtime.tensors import Data
 
-_FORMS = ("raw", "typed", "both")
-# What a gRPC client accepts unless it is told otherwise.
-_CLIENTS_LIMIT = 4 * 2**20
-_TYPED_FIELDS = {
-    "BOOL": "bool_contents",
-    **dict.fromkeys(["INT8", "INT16", "INT32"], "int_contents"),
-    **dict.fromkeys(["UINT8", "UINT16", "UINT32"], "uint_contents"),
-    "INT64": "int64_contents",
-    "UINT64": "uint64_contents",
-    "FP32": "fp32_contents",
-    "FP64": "fp64_contents",
-    "BYTES": "bytes_contents",
-}
+_LONGEST_REMEMBERED = 4096
+_MOST_STENCILS_OF_A_SIZE = 8
+_WORTH_NOT_COPYING = 16384
+_ID, _INPUTS, _RAW_INPUTS, _CONTENTS = 3, 5, 7, 5
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Plan:
+    """What like requests ask for, and how to write their replies."""
+
     model: Model
+    version: str
+    """As the request gives it, which may be not at all."""
     call: Call
-    id: str
     parameters: Parameters
-    wanted: list[Wanted]
-    form: str | None
-    """One of the forms; None is both if clients would accept that much, and otherwise raw."""
+    writer: Writer
 
 
-def read(model: Model, message: Any) -> tuple[Plan, list[Data]]:
-    inputs, raw, asked = list(message.inputs), message.raw_input_contents, list(message.outputs)
+# A plan, and where a message has its id, if any, and each slot's bytes.
+_Places = tuple[Plan, slice | None, list[slice]]
+
+
+class Reader:
+    """Checks a header, which is a request without its id and values, only the first time.
+
+    From the third time on, a request whose values need no check is not even parsed.
+    """
+
+    def __init__(self) -> None:
+        self._by_header = Memo[tuple[bytes, bool], Plan]()
+        self._stencils = Memo[int, list[Struct]]()
+        self._by_stencil = Memo[tuple[Struct, tuple[bytes, ...]], _Places]()
+
+    def recognise(self, data: bytes) -> tuple[Plan, str, list[Data]] | None:
+        """The plan, id and values, if all else is byte for byte as in an earlier request.
+
+        The plan's model may since have been replaced.
+        """
+        for stencil in self._stencils.get(len(data), ()):
+            if known := self._by_stencil.get((stencil, stencil.unpack(data))):
+                plan, id_place, places = known
+                view = data if len(data) < _WORTH_NOT_COPYING else memoryview(data)
+                values = []
+                for place in places:
+                    values.append(view[place])
+                try:
+                    return plan, data[id_place].decode() if id_place else "", values
+                except UnicodeDecodeError:
+                    break
+        return None
+
+    def read(self, model: Model, message: Any, data: bytes) -> tuple[Plan, list[Data]]:
+        """`message` is `data`, parsed. Only its header is left in it afterwards."""
+        raw, typed = message.raw_input_contents[:], []
+        for each in message.inputs:
+            typed.append(each.contents.ListFields())
+            each.ClearField("contents")
+        message.ClearField("raw_input_contents")
+        message.ClearField("id")
+        key = message.SerializeToString(deterministic=True), bool(raw)
+        plan = self._by_header.get(key)
+        if plan is None or plan.model is not model:
+            plan = _plan(model, message, raw=bool(raw))
+            if len(key[0]) <= _LONGEST_REMEMBERED:
+                self._by_header.keep(key, plan)
+            return plan, _values(plan, raw, typed)
+        values = _values(plan, raw, typed)
+        if all(
+            slot.takes_any_bytes if raw else slot.tensor.datatype in PACKED_AS_RAW
+            for slot in plan.call.layout.slots
+        ):
+            with contextlib.suppress(ValueError):
+                self._learn(plan, data)
+        return plan, values
+
+    def _learn(self, plan: Plan, data: bytes) -> None:
+        """Raises a ValueError if the request is encoded in a way that has no stencil."""
+        whole, slots = slice(0, len(data)), plan.call.layout.slots
+        if raw := grpc_wire.find(data, _RAW_INPUTS, whole):
+            places = [raw[slot.position] for slot in slots]
+        else:
+            inputs = grpc_wire.find(data, _INPUTS, whole)
+            places = [_packed(data, inputs[slot.position], slot) for slot in slots]
+        # Of a field that is given twice, the last counts.
+        ids = grpc_wire.find(data, _ID, whole)[-1:]
+        holes = ids + places
+        if len(data) - sum(hole.stop - hole.start for hole in holes) > _LONGEST_REMEMBERED:
+            return
+        new = grpc_wire.stencil(len(data), holes)
+        stencils = self._stencils.get(len(data)) or self._stencils.keep(len(data), [])
+        stencil = next((each for each in stencils if each.format == new.format), new)
+        if stencil is new:
+            stencils[:] = new, *stencils[: _MOST_STENCILS_OF_A_SIZE - 1]
+        known = plan, ids[0] if ids else None, places
+        self._by_stencil.keep((stencil, stencil.unpack(data)), known)
+
+
+def _packed(data: bytes, tensor: slice, slot: Slot) -> slice:
+    (contents,) = grpc_wire.find(data, _CONTENTS, tensor)
+    (place,) = grpc_wire.find(data, PACKED_AS_RAW[slot.tensor.datatype], contents)
+    if place.stop - place.start != slot.count * slot.dtype.itemsize:
+        raise ValueError("some of the values are elsewhere")
+    return place
+
+
+def _plan(model: Model, header: Any, *, raw: bool) -> Plan:
+    inputs, asked = list(header.inputs), list(header.outputs)
     if any("shared_memory_region" in each.parameters for each in (*inputs, *asked)):
         raise BadRequestError(outputs.NO_SHARED_MEMORY)
-    settings = _values(message.parameters)
+    settings = _settings(header.parameters)
     call = model.call(
         tuple([(each.name, each.datatype, tuple(each.shape)) for each in inputs]),
         tuple([each.name for each in asked]),
@@ -57,75 +136,44 @@ def read(model: Model, message: Any) -> tuple[Plan, list[Data]]:
         parameters.whole_number(settings, "timeout"),
     )
     classes = {
-        x.name: parameters.whole_number(_values(x.parameters), "classification") for x in asked
+        x.name: parameters.whole_number(_settings(x.parameters), "classification") for x in asked
     }
     wanted = [outputs.wanted(model, name, classes.get(name, 0)) for name in call.outputs]
-    form = _form(settings, wanted) or ("raw" if raw else None)
-    plan = Plan(model, call, message.id, parameters.for_model(settings), wanted, form)
-    if not raw:
-        return plan, [_typed(inputs[slot.position].contents, slot) for slot in call.layout.slots]
-    if any(each.contents.ListFields() for each in inputs):
-        raise BadRequestError(
-            "the request has both raw_input_contents and typed contents: send all inputs one way"
-        )
-    if len(raw) != len(inputs):
-        raise BadRequestError(
-            f"the request has {count(len(inputs), 'input')} but {len(raw)} raw_input_contents: "
-            "send one for each input, in the same order"
-        )
-    return plan, [slot.from_raw(raw[slot.position]) for slot in call.layout.slots]
+    writer = Writer(model, wanted, settings, raw=raw)
+    return Plan(model, header.model_version, call, parameters.for_model(settings), writer)
 
 
-def write(plan: Plan, arrays: list[Array]) -> bytes:
-    reply = service_pb2.ModelInferResponse(
-        model_name=plan.model.name, model_version=plan.model.version, id=plan.id
-    )
-    shown = []
-    for wanted, array in zip(plan.wanted, arrays, strict=True):
-        shown.append(wanted.best_classes(array) if wanted.classes else array)
-        reply.outputs.add(name=wanted.name, datatype=wanted.datatype, shape=shown[-1].shape)
-        if plan.form != "typed":
-            reply.raw_output_contents.append(bytes(tensors.to_raw(shown[-1])))
-    raw_only: bytes = reply.SerializeToString()
-    if plan.form == "raw" or (plan.form is None and len(raw_only) > _CLIENTS_LIMIT):
-        return raw_only
-    for output, array in zip(reply.outputs, shown, strict=True):
-        if field := _TYPED_FIELDS.get(output.datatype):
-            getattr(output.contents, field).extend(array.ravel().tolist())
-    typed: bytes = reply.SerializeToString()
-    return raw_only if plan.form is None and len(typed) > _CLIENTS_LIMIT else typed
-
-
-def _values(given: Mapping[str, Any]) -> dict[str, object]:
+def _settings(given: Mapping[str, Any]) -> dict[str, object]:
     return {name: value for name, each in given.items() for _, value in each.ListFields()}
 
 
-def _form(settings: Mapping[str, object], wanted: list[Wanted]) -> str | None:
-    form = settings.get(FORM)
-    if form is None:
-        return None
-    if not isinstance(form, str) or form not in _FORMS:
-        raise BadRequestError(f"the parameter {FORM} is {show(form)}: send raw, typed or both")
-    for each in wanted:
-        if form == "typed" and each.datatype not in _TYPED_FIELDS:
-            raise BadRequestError(
-                f"output {show(each.name)} is {each.datatype}, which has no typed contents: "
-                f"set {FORM} to raw or both"
-            )
-    return form
+def _values(plan: Plan, raw: list[bytes], typed: list[Any]) -> list[Data]:
+    """`typed` has, for each input, the fields of its contents that are filled."""
+    slots = plan.call.layout.slots
+    if not raw:
+        return [_typed(typed[slot.position], slot) for slot in slots]
+    if any(typed):
+        raise BadRequestError(
+            "the request has both raw_input_contents and typed contents: send all inputs one way"
+        )
+    if len(raw) != len(typed):
+        raise BadRequestError(
+            f"the request has {count(len(typed), 'input')} but {len(raw)} raw_input_contents: "
+            "send one for each input, in the same order"
+        )
+    return [slot.from_raw(raw[slot.position]) for slot in slots]
 
 
-def _typed(contents: Any, slot: Slot) -> Data:
-    name, datatype = show(slot.tensor.name), slot.tensor.datatype
-    field = _TYPED_FIELDS.get(datatype)
-    filled = {descriptor.name: values for descriptor, values in contents.ListFields()}
-    if filled.keys() - {field} or (slot.count and not filled):
+def _typed(filled: list[tuple[Any, Any]], slot: Slot) -> Data:
+    name, datatype = slot.tensor.name, slot.tensor.datatype
+    field, names = TYPED_FIELDS.get(datatype), [descriptor.name for descriptor, _ in filled]
+    if names != [field] and (names or slot.count):
         place = f"contents.{field} or " if field else ""
         raise BadRequestError(
-            f"input {name} has {' and '.join(filled) or 'no values'}, but is {datatype}: "
+            f"input {show(name)} has {' and '.join(names) or 'no values'}, but is {datatype}: "
             f"send its values in {place}raw_input_contents"
         )
-    values = filled.get(field, ())
+    values = filled[0][1] if filled else ()
     slot.check_count(len(values))
     if slot.dtype.hasobject:
         return list(values)
@@ -134,7 +182,7 @@ def _typed(contents: Any, slot: Slot) -> Data:
         for value in int(array.min()), int(array.max()):
             if not datatypes.holds(datatype, value):
                 raise BadRequestError(
-                    f"input {name} has {value}, which is out of range for {datatype}: "
+                    f"input {show(name)} has {value}, which is out of range for {datatype}: "
                     f"it holds {datatypes.values_of(datatype)}"
                 )
-    return np.asarray(values, slot.dtype).tobytes()
+    return array.astype(slot.dtype, copy=False).tobytes()

@@ -1,33 +1,40 @@
 """The gRPC port, on grpcio."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine
+import math
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from time import monotonic_ns
 from typing import Any
 
 import grpc
 
 from batchyard_runtime.catalog import Catalog
-from batchyard_runtime.errors import ServingError, for_caller
-from batchyard_runtime.protocol import grpc_calls, grpc_methods
-from batchyard_runtime.protocol.grpc_calls import Inference, Result, Stream
+from batchyard_runtime.errors import ServingError
+from batchyard_runtime.protocol import grpc_calls, grpc_methods, grpc_service
+from batchyard_runtime.protocol.grpc_calls import Respond, Result, Send
+from batchyard_runtime.protocol.grpc_service import LONGEST_HEADERS, Service, Streaming, Unary
 from batchyard_runtime.settings import Settings
 
 _UNLIMITED = 2**31 - 1
 
 
-class GrpcServer:
+class GrpcServer(grpc.GenericRpcHandler):
     def __init__(self, catalog: Catalog, settings: Settings) -> None:
-        self._catalog, self._host = catalog, settings.host
-        handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
-            method: grpc.unary_unary_rpc_method_handler(self._handler(method))
-            for method in grpc_methods.METHODS
-        }
-        handlers[grpc_calls.INFER] = grpc.unary_unary_rpc_method_handler(self._infer)
-        handlers[grpc_calls.STREAM] = grpc.stream_stream_rpc_method_handler(self._stream)
+        self._host, self._streams, service = settings.host, set[Streaming](), Service(catalog)
+        self._handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
+        for path, unary in service.unary.items():
+            self._handlers[path] = grpc.unary_unary_rpc_method_handler(partial(_unary, unary))
+        for path, streaming in service.streaming.items():
+            handle = partial(self._stream, streaming)
+            self._handlers[path] = grpc.stream_stream_rpc_method_handler(handle)
         self._server = grpc.aio.server(
-            handlers=[grpc.method_handlers_generic_handler(grpc_methods.SERVICE, handlers)],
+            handlers=[self],
             options=[
                 ("grpc.max_receive_message_length", settings.max_request_bytes),
+                ("grpc.max_metadata_size", LONGEST_HEADERS),
+                ("grpc.absolute_max_metadata_size", LONGEST_HEADERS),
                 (
                     "grpc.max_connection_age_ms",
                     round(settings.max_connection_age * 1e3) or _UNLIMITED,
@@ -39,9 +46,12 @@ class GrpcServer:
                 ("grpc.server.max_pending_requests_hard_limit", _UNLIMITED),
                 # By default a client whose keep-alive is under 5 minutes loses its connection.
                 ("grpc.keepalive_permit_without_calls", 1),
-                ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+                ("grpc.http2.min_ping_interval_without_data_ms", 0),
             ],
         )
+
+    def service(self, handler_call_details: Any) -> "grpc.RpcMethodHandler[Any, Any] | None":
+        return self._handlers.get(handler_call_details.method)
 
     async def start(self, port: int) -> int:
         host = f"[{self._host}]" if ":" in self._host else self._host
@@ -52,55 +62,73 @@ class GrpcServer:
         await self._server.start()
         return port
 
+    def retire_connections(self) -> None:
+        """grpcio cannot send callers away and go on listening, so they stay until `stop`."""
+
     async def stop(self, grace: float) -> None:
+        for stream in self._streams:
+            stream.finish(grpc_service.stopping())
         await self._server.stop(grace)
 
-    def _handler(self, method: str) -> Callable[[bytes, Any], Coroutine[Any, Any, bytes]]:
-        async def handle(data: bytes, context: Any) -> bytes:
-            try:
-                return grpc_methods.answer(self._catalog, method, data)
-            except Exception as error:
-                return _refuse(context, for_caller(error))
-
-        return handle
-
-    async def _infer(self, data: bytes, context: Any) -> bytes:
-        waiter = asyncio.Future[Result]()
-        inference = Inference(lambda result: None if waiter.done() else waiter.set_result(result))
-        inference.start(self._catalog, data)
-        try:
-            result = await waiter
-        finally:
-            inference.cancel()
-        return result if isinstance(result, bytes) else _refuse(context, result)
-
-    async def _stream(self, requests: AsyncIterator[bytes], context: Any) -> None:
+    async def _stream(
+        self, begin: Callable[[Send, bool], Streaming], requests: AsyncIterator[bytes], context: Any
+    ) -> None:
         strict = (grpc_calls.STRICT_STREAM_HEADER, "true") in tuple(context.invocation_metadata())
-        replies, room = (
-            asyncio.Queue[Result | None](),
-            asyncio.Semaphore(grpc_calls.MOST_IN_A_STREAM),
-        )
-        stream = Stream(self._catalog, replies.put_nowait, strict=strict)
+        replies, written = asyncio.Queue[Result | None](), asyncio.Event()
+        stream = begin(replies.put_nowait, strict)
 
         async def read() -> None:
             async for data in requests:
-                await room.acquire()
-                stream.receive(data)
+                while stream.unanswered + replies.qsize() >= grpc_calls.MOST_IN_A_STREAM:
+                    written.clear()
+                    await written.wait()
+                stream.receive(data, deadline)
 
-        reading = asyncio.create_task(read())
-        reading.add_done_callback(lambda _: replies.put_nowait(None))
+        self._streams.add(stream)
         try:
-            while not reading.done() or stream.unanswered or not replies.empty():
-                reply = await replies.get()
-                if isinstance(reply, ServingError):
-                    _refuse(context, reply)
-                    return
-                if reply is not None:
+            with _until_deadline(context, stream, replies.put_nowait) as deadline:
+                reading = asyncio.create_task(read())
+                reading.add_done_callback(lambda _: stream.finish(None))
+                while isinstance(reply := await replies.get(), bytes):
                     await context.write(reply)
-                    room.release()
+                    written.set()
+            if reply:
+                _refuse(context, reply)
         finally:
+            self._streams.remove(stream)
             reading.cancel()
-            stream.cancel()
+
+
+async def _unary(begin: Callable[[Respond], Unary], data: bytes, context: Any) -> bytes:
+    waiter = asyncio.Future[Result]()
+
+    def respond(result: Result) -> None:
+        if not waiter.done():
+            waiter.set_result(result)
+
+    call = begin(respond)
+    with _until_deadline(context, call, respond) as deadline:
+        call.start(data, deadline)
+        result = await waiter
+    return result if isinstance(result, bytes) else _refuse(context, result)
+
+
+@contextmanager
+def _until_deadline(context: Any, call: Unary | Streaming, respond: Respond) -> Iterator[float]:
+    """Cancels `call` at its deadline, which grpcio reports some turns late, and at the end."""
+
+    def expire() -> None:
+        call.cancel()
+        respond(grpc_calls.DeadlineError())
+
+    seconds: float | None = context.time_remaining()
+    timer = None if seconds is None else asyncio.get_running_loop().call_later(seconds, expire)
+    try:
+        yield math.inf if seconds is None else monotonic_ns() + seconds * 1e9
+    finally:
+        if timer:
+            timer.cancel()
+        call.cancel()
 
 
 def _refuse(context: Any, error: ServingError) -> bytes:
