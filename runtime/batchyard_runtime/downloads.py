@@ -1,6 +1,8 @@
 """Downloads from the Hugging Face Hub and over HTTPS. Each client loads only if it is needed."""
 
+import glob
 import logging
+import posixpath
 import re
 import shutil
 import tempfile
@@ -20,13 +22,19 @@ class FetchError(Exception):
     """Its arguments are what is wrong with the file, and the fix."""
 
 
-def from_hub(at: Location, cache: Path | None) -> Path:
+def from_hub(at: Location, cache: Path | None, *, folder: bool = False) -> Path:
     import huggingface_hub
     from huggingface_hub import errors
 
     log.info("fetching %s", at)
     token = "if it is private or gated, set HF_TOKEN (in a pod, through source.secretName)"
     try:
+        if folder:
+            below = posixpath.join(glob.escape(at.path), "*")
+            snapshot = huggingface_hub.snapshot_download(
+                at.root, revision=at.revision, cache_dir=cache, allow_patterns=below
+            )
+            return Path(snapshot, at.path)
         found = huggingface_hub.hf_hub_download(
             at.root, at.path, revision=at.revision, cache_dir=cache
         )

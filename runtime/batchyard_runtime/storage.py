@@ -5,6 +5,8 @@ import os
 import posixpath
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import quote, unquote
@@ -30,6 +32,7 @@ class Folder:
         self.storage, self._base = storage, base
         self._source = source = spec.source or Source(uri=".")
         self._extras = {posixpath.normpath(x.path): i for i, x in enumerate(source.files)}
+        self._hub_cache = storage.cache and storage.cache / "hub"
         self._fetched: dict[Location, Path] = {}
         self._suffix = ".py" if spec.format == PYTHON else ".onnx"
         self._at = locations.parse(source.uri)
@@ -48,6 +51,21 @@ class Folder:
         path = self._fetch(self.location, URI, expected, self._source.sha256)
         self.extras()
         return path
+
+    def whole(self) -> Path:
+        """One folder on this machine with the model file, those beside it, and `source.files`."""
+        files, at = {self.entry: self.model(), **self.extras()}, self._at
+        with _reported(at, URI, "a folder that holds the model"):
+            if root := self._root(at):
+                home = (root / at.path).absolute()
+                if not self._extras:
+                    return home
+                files = _beside(files, home) | files
+            elif at.scheme == "hf" and self.location != locations.parse(self._source.uri):
+                home = downloads.from_hub(at, self._hub_cache, folder=True)
+                found = filter(Path.is_file, home.rglob("*"))
+                files = {str(path.relative_to(home)): path for path in found} | files
+            return _laid_out(files, self.storage)
 
     def extras(self) -> dict[str, Path]:
         """What `source.files` lays in the folder, by path."""
@@ -83,13 +101,9 @@ class Folder:
     def _fetch(self, at: Location, field: FieldPath, expected: str, sha256: str | None) -> Path:
         if at in self._fetched:
             return self._fetched[at]
-        try:
+        with _reported(at, field, expected):
             path = self._obtain(at, sha256)
             actual = sha256 and _digest(path)
-        except (FetchError, OSError) as error:
-            why, fix = error.args if isinstance(error, FetchError) else _os_fault(error)
-            found = f"that {show(str(at))} {printable(why)}"
-            raise LoadError(Problem(field, found, expected, fix)) from None
         if actual != sha256:
             found = f"that {show(str(at))} has the SHA-256 {actual}"
             fix = "restore the file; or, if it was meant to change, write its new digest"
@@ -99,7 +113,7 @@ class Folder:
 
     def _obtain(self, at: Location, sha256: str | None) -> Path:
         if at.scheme == "hf":
-            return downloads.from_hub(at, self.storage.cache and self.storage.cache / "hub")
+            return downloads.from_hub(at, self._hub_cache)
         if at.scheme == "https":
             target = _cache(self.storage, "https", f"{at}?{at.query}")
             if not (sha256 and target.is_file() and _digest(target) == sha256):
@@ -139,6 +153,46 @@ def side_by_side(model: Path, weights: dict[str, Path], storage: Storage) -> Pat
                 shutil.copyfile(path, part)
             part.replace(target)
     return folder / ".model.onnx"
+
+
+def _beside(files: dict[str, Path], home: Path) -> dict[str, Path]:
+    """What else `home` holds in the folders that `files` go into."""
+    folders = {folder for name in files for folder in Path(name).parents}
+    return {
+        str(folder / path.name): path
+        for folder in folders
+        if (home / folder).is_dir()
+        for path in (home / folder).iterdir()
+        if folder / path.name not in folders
+    }
+
+
+def _laid_out(files: dict[str, Path], storage: Storage) -> Path:
+    """A folder of links to `files`. Code is copied, as it often looks beside its own real path."""
+    code = {name: _digest(x) for name, x in files.items() if name.endswith(".py") and x.is_file()}
+    real = {name: path.resolve() for name, path in sorted(files.items())}
+    folder = _cache(storage, "folders", repr([real, sorted(code.items())])).absolute()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        for name, path in real.items():
+            (target := Path(scratch, "part", name)).parent.mkdir(parents=True, exist_ok=True)
+            (shutil.copyfile if name in code else os.symlink)(path, target)
+        try:
+            Path(scratch, "part").rename(folder)
+        except OSError:
+            if not folder.is_dir():  # or else an earlier load made the same
+                raise
+    return folder
+
+
+@contextmanager
+def _reported(at: Location, field: FieldPath, expected: str) -> Iterator[None]:
+    try:
+        yield
+    except (FetchError, OSError) as error:
+        why, fix = error.args if isinstance(error, FetchError) else _os_fault(error)
+        found = f"that {show(str(at))} {printable(why)}"
+        raise LoadError(Problem(field, found, expected, fix)) from None
 
 
 def _cache(storage: Storage, kind: str, key: str) -> Path:
