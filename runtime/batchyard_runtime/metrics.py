@@ -57,7 +57,7 @@ _GAUGES: dict[str, tuple[str, Samples]] = {
 
 
 def render(catalog: Catalog) -> bytes:
-    return "".join(_lines(catalog)).encode()
+    return "".join([*_lines(catalog), *catalog.custom_metrics.lines()]).encode()
 
 
 def _lines(catalog: Catalog) -> Iterator[str]:

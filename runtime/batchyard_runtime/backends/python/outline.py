@@ -12,16 +12,17 @@ _CLASS = "TritonPythonModel"
 _COMPLETE = "auto_complete_config"
 
 
-def check(file: Path) -> None:
-    if not {_CLASS, "*"} & _names(_parse(file)):
-        found = f"no {_CLASS} in {printable(file.name)}"
+def check(file: Path, name: str) -> None:
+    """`name` is what the user calls the file."""
+    if not {_CLASS, "*"} & _names(_parse(file, name)):
+        found = f"no {_CLASS} in {printable(name)}"
         fix = "give the model's class that name"
         raise LoadError(Problem(URI, found, f"a class {_CLASS} with a method execute", fix))
 
 
 def may_complete_config(file: Path) -> bool:
     """Whether its class has auto_complete_config, or may get it from somewhere else."""
-    tree = _parse(file)
+    tree = _parse(file, file.name)
     names = _names(tree)
     classes = {node.name: node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)}
 
@@ -34,16 +35,16 @@ def may_complete_config(file: Path) -> bool:
     return _COMPLETE in names or (bool({_CLASS, "*"} & names) and may_inherit(_CLASS))
 
 
-def _parse(file: Path) -> ast.Module:
+def _parse(file: Path, name: str) -> ast.Module:
     try:
         # Its warnings are for when it runs.
         with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(file.read_bytes(), file.name)
-            compile(tree, file.name, "exec", dont_inherit=True)  # finds a stray `return`, too
+            tree = ast.parse(file.read_bytes(), name)
+            compile(tree, name, "exec", dont_inherit=True)  # finds a stray `return`, too
     except SyntaxError as error:
-        found = f"{type(error).__name__}: {error.msg} ({file.name}, line {error.lineno or 1})"
+        found = f"{type(error).__name__}: {error.msg} ({name}, line {error.lineno or 1})"
     except (OSError, ValueError, RecursionError, MemoryError) as error:
-        found = f"that {file.name} cannot be read as Python ({error})"
+        found = f"that {name} cannot be read as Python ({error})"
     else:
         return tree
     raise LoadError(Problem(URI, printable(found), "a Python source file", "correct the file"))

@@ -27,7 +27,7 @@ class Process(asyncio.Protocol):
     def __init__(self, name: str, handlers: Handlers, ended: Callable[[str], None]) -> None:
         """`handlers` take its messages, by kind. `ended` hears how it ended, after the last."""
         self._name, self._ended = name, ended
-        self._handlers = {
+        self._handlers: Handlers = {
             "log": self._log,
             "started": self._start,
             "failed": self._fail,

@@ -26,7 +26,10 @@ def run(model: Any, number: int, heads: list[Any], sent: list[Any]) -> None:
     began, requests, debts = monotonic_ns(), [], []
     for index, (head, request_id, parameters, data) in enumerate(sent):
         inputs, outputs, timeout = heads[head]
-        tensors = [unpack(*declared, raw) for declared, raw in zip(inputs, data, strict=True)]
+        tensors = [
+            unpack(name, datatype, shape, raw)
+            for (name, datatype, shape), raw in zip(inputs, data, strict=True)
+        ]
         debts.append(debt := Debt(number, index, outputs))
         requests.append(Received(debt, tensors, request_id, parameters, timeout))
     sent.clear()

@@ -63,7 +63,7 @@ def _prefer(folders: list[Path]) -> None:
 
 def _run(name: str, file: Path, *, is_package: bool) -> Any:
     loader = SourceFileLoader(name, str(file)) if file.is_file() else None
-    spec = ModuleSpec(name, loader, origin=loader and str(file))
+    spec = ModuleSpec(name, loader, origin=str(file) if loader else None)
     spec.has_location = loader is not None
     if is_package:
         spec.submodule_search_locations = [str(file.parent)]

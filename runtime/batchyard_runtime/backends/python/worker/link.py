@@ -26,7 +26,7 @@ class TritonModelException(Exception):
 class Link:
     def open(self, main: int, replies: int) -> None:
         self._main, self._replies = socket.socket(fileno=main), socket.socket(fileno=replies)
-        self._incoming = self._main.makefile("rb", 2**16)
+        self._incoming = _reader(self._main)
         # Reentrant, because the collector may report a dropped request at any time.
         self._sending = threading.RLock()
         self._tickets = itertools.count()
@@ -72,7 +72,7 @@ class Link:
         return reply
 
     def _listen(self) -> None:
-        incoming = self._replies.makefile("rb", 2**16)
+        incoming = _reader(self._replies)
         while message := _read(incoming):
             self._waiting.pop(message[0])(*message[1:])
             del message  # or its tensors stay in memory until the next reply
@@ -83,6 +83,10 @@ class Link:
         for each in self._main, self._replies:
             with contextlib.suppress(OSError):
                 os.close(each.detach())
+
+
+def _reader(connection: socket.socket) -> BufferedReader:
+    return BufferedReader(connection.makefile("rb", 0), 2**16)
 
 
 def _read(incoming: BufferedReader) -> Any:

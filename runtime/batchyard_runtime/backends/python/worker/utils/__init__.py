@@ -23,6 +23,8 @@ from batchyard_runtime.backends.python.worker.utils.metrics import Metric, Metri
 from batchyard_runtime.backends.python.worker.utils.requests import (
     TRITONSERVER_MEMORY_CPU,
     TRITONSERVER_MEMORY_GPU,
+    TRITONSERVER_REQUEST_FLAG_SEQUENCE_END,
+    TRITONSERVER_REQUEST_FLAG_SEQUENCE_START,
     TRITONSERVER_REQUEST_RELEASE_ALL,
     TRITONSERVER_RESPONSE_COMPLETE_FINAL,
     InferenceRequest,
@@ -75,8 +77,6 @@ __all__ = [
     "using_decoupled_model_transaction_policy",
 ]
 
-TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = 1
-TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 2
 TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = 2
 
 get_model_dir: Callable[[], str]

@@ -28,7 +28,8 @@ _LENGTH = struct.Struct("<I")
 def bfloat16() -> np.dtype[Any]:
     import ml_dtypes
 
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 def name_of(dtype: np.dtype[Any]) -> str | None:
@@ -66,7 +67,7 @@ def serialize_byte_tensor(input_tensor: Array) -> bytes | None:
 
 
 def deserialize_bytes_tensor(encoded_tensor: Any) -> Array:
-    raw, at, elements = bytes(encoded_tensor), 0, []
+    raw, at, elements = bytes(encoded_tensor), 0, list[bytes]()
     while at < len(raw):
         (length,) = _LENGTH.unpack_from(raw, at)
         elements += struct.unpack_from(f"{length}s", raw, at + _LENGTH.size)

@@ -19,6 +19,11 @@ from batchyard_runtime.backends.python.worker.utils.tensor import Tensor, named,
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
 TRITONSERVER_REQUEST_RELEASE_ALL = 1
 TRITONSERVER_MEMORY_GPU, TRITONSERVER_MEMORY_CPU = 0, 1
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_START, TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 1, 2
+_FLAGS = {
+    "sequence_start": TRITONSERVER_REQUEST_FLAG_SEQUENCE_START,
+    "sequence_end": TRITONSERVER_REQUEST_FLAG_SEQUENCE_END,
+}
 
 Reply = InferenceResponse | Iterator[InferenceResponse]
 
@@ -164,10 +169,14 @@ class InferenceRequest:
             future.set_result(iter([response]) if decoupled else response)
 
         version = "" if self._model_version == -1 else str(self._model_version)
+        parameters = dict(self._parameters or {})
+        parameters |= {name: True for name, flag in _FLAGS.items() if self._flags & flag}
+        if own := self._correlation_id:
+            parameters["sequence_id"] = str(own) if isinstance(own, str) else int(own)
         server.ask_later(
             settle,
             *("call", self._model_name, version, pack(self._inputs), self._outputs),
-            *(self._id, self._parameters, self._timeout),
+            *(self._id, parameters, self._timeout),
         )
         return future
 
@@ -183,6 +192,9 @@ class Received(InferenceRequest):
     ) -> None:
         self._debt, self._inputs, self._outputs = debt, inputs, debt.outputs
         self._id, self._parameters, self._timeout = request_id or "", parameters, timeout
+        if parameters:
+            self._correlation_id = parameters.pop("sequence_id", 0)
+            self._flags = sum(flag for name, flag in _FLAGS.items() if parameters.pop(name, False))
 
     def get_response_sender(self) -> InferenceResponseSender:
         # setdefault is atomic: two threads must not each make one.
