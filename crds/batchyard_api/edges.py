@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from graphlib import CycleError
 
 from batchyard_api import flow, shapes
-from batchyard_api.problems import FieldPath, Problem, count, did_you_mean, listing, show
+from batchyard_api.problems import FieldPath, Problem, closest, count, did_you_mean, listing, show
 from batchyard_api.resource import Spec
 from batchyard_api.shapes import ANY, BATCH, Axis, Shape, is_free, spell
 from batchyard_api.steps import Member
@@ -108,7 +108,7 @@ def _maps(spec: Spec, index: int, member: Spec) -> Iterator[Problem]:
         for name, tensor in getattr(step, side).items():
             if name not in known:
                 fix = did_you_mean(name, known, "use one of those, or remove it")
-                if tensor in known:
+                if tensor in known and not closest(name, known):
                     fix = f"did you mean {{{show(tensor)}: {show(name)}}}? The member's goes first"
                 expected = f"one of the {side} of {show(step.model)}: {listing(known)}"
                 yield Problem((*path, side, name), show(name), expected, fix)

@@ -4,6 +4,7 @@ PyYAML parses; the scalars are resolved here, because its YAML 1.1 is not kubect
 is a boolean, `1e3` is a number, and `12:30` and `2024-01-01` are strings.
 """
 
+import json
 import math
 import re
 from collections.abc import Iterator
@@ -32,6 +33,7 @@ _INTEGER = re.compile(r"[-+]?(0[xX][0-9a-fA-F]+|0[bB][01]+|0[oO][0-7]+|[1-9][0-9
 _OCTAL = re.compile(r"[-+]?0[0-7]*")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 _NOT_FINITE = re.compile(r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)")
+_ESCAPE = re.compile(rb"\\\\|(\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2})", re.IGNORECASE)
 _STRING_TAGS = ("!", "tag:yaml.org,2002:str")
 
 
@@ -59,19 +61,31 @@ def read(data: bytes) -> list[Document]:
         expected = f"a manifest of at most {spell_bytes(LARGEST_FILE)}"
         raise UnreadableError(1, Problem((), "a larger file", expected, "name the YAML file"))
     try:
-        events = yaml.parse(data, Loader=yaml.CSafeLoader)
+        events = yaml.parse(_json_as_yaml(data), Loader=yaml.CSafeLoader)
         starts = (event for event in events if isinstance(event, yaml.DocumentStartEvent))
         documents = [_Builder(events).document() for _ in starts]
     except yaml.MarkedYAMLError as error:
         found = printable(" ".join(filter(None, [error.problem, error.context])))
         fix = "check the brackets, quotes and indentation (spaces, not tabs) here and just above"
         line = error.problem_mark.line + 1 if error.problem_mark else 1
+        if "\xa0".encode() in b"".join(data.split(b"\n", line)[max(0, line - 2) : line]):
+            fix = "there is a no-break space here or just above: replace it with a plain one"
         raise UnreadableError(line, Problem((), f"a syntax error ({found})", "YAML", fix)) from None
     except yaml.reader.ReaderError as error:
         found = f"bytes that are not text ({error.reason})"
         problem = Problem((), found, "a YAML or JSON manifest", "save the manifest as UTF-8")
         raise UnreadableError(data.count(b"\n", 0, error.position) + 1, problem) from None
     return [item for each in documents for item in _items(each) if _is_ours(item.content)]
+
+
+def _json_as_yaml(data: bytes) -> bytes:
+    """JSON is YAML, but for objects that follow one another, and for escaped surrogate pairs."""
+    if not data.lstrip().startswith(b"{"):
+        return data
+    data = _ESCAPE.sub(
+        lambda found: json.loads(b'"%b"' % found[0]).encode() if found[1] else found[0], data
+    )
+    return re.sub(rb"(?<=\})(\r?\n(?:\r?\n)*+)\{", rb"\1--- {", data)
 
 
 def _items(document: Document) -> list[Document]:
@@ -113,7 +127,7 @@ class _Builder:
     def document(self) -> Document:
         return Document(self._value(next(self._events), ()), self._lines)
 
-    def _value(self, event: Any, path: FieldPath) -> Any:
+    def _value(self, event: Any, path: FieldPath, in_brackets: bool = False) -> Any:
         self._lines.setdefault(path, event.start_mark.line + 1)
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
@@ -127,10 +141,16 @@ class _Builder:
         self._grow(event, 1, len(path))
         if isinstance(event, yaml.ScalarEvent):
             value = _scalar(event, path)
+            if in_brackets and not event.style and "?" in event.value:
+                found = "a ? in unquoted text between brackets"
+                raise _error(event, path, found, "YAML that kubectl can read", "quote the text")
         elif isinstance(event, yaml.SequenceStartEvent):
-            value = [self._value(each, (*path, i)) for i, each in enumerate(self._children())]
+            value = [
+                self._value(each, (*path, i), bool(event.flow_style))
+                for i, each in enumerate(self._children())
+            ]
         else:
-            value = self._mapping(path)
+            value = self._mapping(path, bool(event.flow_style))
         if event.anchor:
             self._anchors[event.anchor] = value, self._values - before, self._deepest - len(path)
         self._deepest = max(deepest, self._deepest)
@@ -140,7 +160,7 @@ class _Builder:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
             yield event
 
-    def _mapping(self, path: FieldPath) -> dict[str, Any]:
+    def _mapping(self, path: FieldPath, in_brackets: bool) -> dict[str, Any]:
         mapping: dict[str, Any] = {}
         written: dict[str, int] = {}
         for event in self._children():
@@ -164,7 +184,7 @@ class _Builder:
                 fix = "remove one; between two objects, put a line with ---"
                 raise _error(event, (*path, key), found, "each key once", fix)
             written[key] = self._lines[*path, key] = _line(event)
-            mapping[key] = self._value(next(self._events), (*path, key))
+            mapping[key] = self._value(next(self._events), (*path, key), in_brackets)
         return mapping
 
     def _grow(self, event: yaml.Event, values: int, depth: int) -> None:
@@ -175,6 +195,11 @@ class _Builder:
         if self._values > MOST_VALUES:
             expected = f"at most {MOST_VALUES} values, aliases included"
             raise _error(event, (), "a larger document", expected, "use fewer")
+
+
+def is_plain_string(text: str) -> bool:
+    """Whether kubectl is sure to read `text` as a string, if it is written with no quotes."""
+    return text not in _WORDS and text != "<<" and not re.match(r"[-+]?\.?[0-9]|[-+]?\.\w+$", text)
 
 
 def _scalar(event: yaml.ScalarEvent, path: FieldPath) -> object:

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import ConfigDict, Field
+from pydantic import Field, model_validator
 
 from batchyard_api import API_VERSION, KIND
 from batchyard_api.batching import Batching, Queue
@@ -31,6 +31,11 @@ ONNX, PYTHON, ENSEMBLE = FORMATS = "onnx", "python", "ensemble"
 LONGEST_NAME = 50
 MOST_TENSORS = 1024
 _ENSEMBLE_RUNS = 64
+_OTHER_METADATA = (
+    *("creationTimestamp", "deletionGracePeriodSeconds", "deletionTimestamp", "finalizers"),
+    *("generateName", "generation", "managedFields", "ownerReferences", "resourceVersion"),
+    *("selfLink", "uid"),
+)
 
 
 def _format(name: str) -> None:
@@ -170,12 +175,17 @@ class Spec(Section):
 
 
 class Metadata(Section):
-    model_config = ConfigDict(extra="ignore")
-
     name: Annotated[str, accepted_by(_name)]
     namespace: ObjectName | None = None
     labels: dict[Key, LabelValue] = Field({})
     annotations: dict[Key, str] = Field({})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_kubernetes_own(cls, raw: Any) -> Any:
+        if isinstance(raw, dict):
+            return {key: value for key, value in raw.items() if key not in _OTHER_METADATA}
+        return raw
 
 
 class InferenceModel(Section):

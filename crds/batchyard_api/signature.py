@@ -123,6 +123,8 @@ def _shape_fix(tensor: Tensor, in_file: shapes.Shape, spec: Spec) -> str | None:
     for axis, fixed in zip(ours, in_file, strict=True):
         if not is_free(fixed) and axis != fixed and (axis in chosen or not is_free(axis)):
             again = ", or export the model again with that axis free" if is_free(axis) else ""
+            if isinstance(tensor, Output):
+                again += "; if the file is wrong about that axis, write -1 for it"
             return f"write {theirs}{again}"
     return None
 

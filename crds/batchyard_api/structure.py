@@ -156,10 +156,13 @@ def _stand_in(manifest: Any, path: FieldPath, *, missing: bool) -> FieldPath:
         if path[1] in ("inputs", "outputs") and path[-2] in ("shape", "modelShape"):
             parent[int(key)] = shapes.ANY
         elif path[1] in ("inputs", "outputs"):
-            parent[int(key)] = copy.deepcopy(_TENSOR)
+            parent[int(key)] = copy.deepcopy(_TENSOR) | {"name": f"{path[1]}[{key}]"}
         else:
             del parent[int(key)]
             return path[:-1]
+    elif key == "name" and len(path) == 4 and path[1] in ("inputs", "outputs"):
+        # Other problems may quote this name, and must not seem to speak of a real tensor.
+        parent[key] = f"{path[1]}[{path[2]}]"
     elif known and known.is_required() and (example := _example(path)):
         parent[key] = copy.deepcopy(example)
     elif missing or (known and known.is_required()):
@@ -191,7 +194,7 @@ def _fix_for_kind(path: FieldPath, kind: str, value: object, expected: str) -> s
     if kind == "string_type" and isinstance(value, bool):
         return QUOTE_IT
     if kind == "string_type" and isinstance(value, int | float):
-        return f'quote it: "{value}"'
+        return f'quote it: "{value}"' if len(str(value)) < 12 else "quote it"
     if kind == "int_type" and isinstance(value, str) and value.lstrip("-").isdecimal():
         return "remove the quotes"
     if kind == "bool_type" and value in ("true", "false"):

@@ -14,12 +14,14 @@ from batchyard_api.resource import Spec
 from batchyard_api.shapes import BATCH, Sizes, spell
 from batchyard_api.tensors import Input
 from batchyard_runtime import tensors
-from batchyard_runtime.errors import BadRequestError
+from batchyard_runtime.errors import BadRequestError, TooLargeError
 from batchyard_runtime.tensors import Buffer, Data
 
 Declared = tuple[str, str, Sizes]
 """An input as a request declares it: name, datatype, shape."""
 
+# Each takes some 50 bytes as an object, however few it took on the wire.
+MOST_STRINGS = 2**20
 # An empty tensor's other axes cost the caller nothing, but the model may allocate by them.
 _MOST_BESIDE_EMPTY_AXIS = 2**20
 
@@ -109,7 +111,7 @@ def check(spec: Spec, declared: Sequence[Declared]) -> Layout:
                 f"input {show(tensor.name)} has datatype {show(datatype)}, but the model takes "
                 f"{tensor.datatype}: convert the data and send that"
             )
-        if fault := _shape_fault(tensor, sizes, lengths, setters):
+        if fault := _shape_fault(spec, tensor, sizes, lengths, setters):
             faults.append(fault)
     if faults := faults or _limit_faults(spec, lengths, setters):
         raise BadRequestError("; ".join(faults))
@@ -122,8 +124,12 @@ def check(spec: Spec, declared: Sequence[Declared]) -> Layout:
     slots = tuple(_slot(tensor, at, declared[at][2], lengths) for tensor, at in present)
     first = bool(spec.batching)
     kind = repr([(slot.tensor.name, slot.tensor.ragged or slot.padded[first:]) for slot in slots])
-    has_strings = any(slot.dtype.hasobject for slot in slots)
-    size = None if has_strings else sum(slot.count * slot.dtype.itemsize for slot in slots)
+    strings = [slot.count for slot in slots if slot.dtype.hasobject]
+    if sum(strings) > MOST_STRINGS:
+        raise TooLargeError(
+            f"the request has {sum(strings)} strings, and the limit is {MOST_STRINGS}: send fewer"
+        )
+    size = None if strings else sum(slot.count * slot.dtype.itemsize for slot in slots)
     return Layout(slots, lengths.get(BATCH, 1), size, lengths, unpadded, kind)
 
 
@@ -160,7 +166,7 @@ def unknown_tensor(side: str, name: str, known: list[str]) -> BadRequestError:
 
 
 def _shape_fault(
-    tensor: Input, sizes: Sizes, lengths: dict[str, int], setters: dict[str, str]
+    spec: Spec, tensor: Input, sizes: Sizes, lengths: dict[str, int], setters: dict[str, str]
 ) -> str | None:
     """What is wrong with `sizes`. If nothing, its named axes go into `lengths`."""
     if len(sizes) > shapes.MOST_AXES:
@@ -172,7 +178,7 @@ def _shape_fault(
     elif 0 in sizes and math.prod(filter(None, sizes)) > _MOST_BESIDE_EMPTY_AXIS:
         fault = f"an empty tensor's other axes may multiply to at most {_MOST_BESIDE_EMPTY_AXIS}"
     elif not shapes.fits(tensor.shape, sizes, trial):
-        fault = _misfit(tensor, sizes, lengths, setters)
+        fault = _misfit(spec, tensor, sizes, lengths, setters)
     else:
         setters.update(dict.fromkeys(trial.keys() - lengths.keys(), tensor.name))
         lengths.update(trial)
@@ -180,7 +186,9 @@ def _shape_fault(
     return f"input {show(tensor.name)} has shape {spell(sizes)}: {fault}"
 
 
-def _misfit(tensor: Input, sizes: Sizes, lengths: dict[str, int], setters: dict[str, str]) -> str:
+def _misfit(
+    spec: Spec, tensor: Input, sizes: Sizes, lengths: dict[str, int], setters: dict[str, str]
+) -> str:
     shape = tensor.shape
     takes = f"the model takes {spell(shape)}"
     if known := [
@@ -189,7 +197,13 @@ def _misfit(tensor: Input, sizes: Sizes, lengths: dict[str, int], setters: dict[
         takes += ", where " + " and ".join(
             f"{axis} is {lengths[axis]} as in input {show(setters[axis])}" for axis in known
         )
+
+    def is_within_limits(option: Sizes) -> bool:
+        shapes.fits(shape, option, trial := dict(lengths))
+        return not _limit_faults(spec, trial, dict.fromkeys(trial, ""))
+
     if options := shapes.suggest(shape, sizes, lengths):
+        options = list(filter(is_within_limits, options)) or options
         return f"{takes}. Send {' or '.join(map(spell, options))}"
     wanted = shapes.fill(shape, lengths)
     if shapes.has_batch(shape) and len(sizes) == len(shape) - 1:
@@ -218,7 +232,7 @@ def _limit_faults(spec: Spec, lengths: dict[str, int], setters: dict[str, str]) 
         for axis, longest in spec.max_lengths.items()
         if lengths.get(axis, 0) > longest
     ]
-    if batching := spec.batching:
+    if (batching := spec.batching) and BATCH in lengths:
         rows = lengths[BATCH]
         if rows == 0:
             faults.append(f"input {show(setters[BATCH])} has batch = 0: send at least one row")

@@ -9,7 +9,7 @@ from batchyard_api.batching import Level
 from batchyard_api.problems import show
 from batchyard_api.resource import InferenceModel
 from batchyard_runtime import layout, tensors
-from batchyard_runtime.errors import BadRequestError, UnavailableError
+from batchyard_runtime.errors import BadRequestError
 from batchyard_runtime.layout import Declared
 from batchyard_runtime.memo import Memo
 from batchyard_runtime.scheduling.instances import Instances
@@ -23,7 +23,7 @@ from batchyard_runtime.tensors import Array
 class Model:
     scheduler: Scheduler
     instances: Instances
-    """These two exist while the model is `loaded`."""
+    """These two exist once the model has been `loaded`."""
 
     def __init__(self, manifest: InferenceModel, base: Path) -> None:
         self.metadata = manifest.metadata
@@ -33,9 +33,12 @@ class Model:
         self.name = manifest.model_name
         self.version = str(self.spec.version)
         self.outputs = {tensor.name: tensor for tensor in self.spec.outputs}
+        self.takes_strings = any(tensor.datatype == "BYTES" for tensor in self.spec.inputs)
         self.queue = Queue(self.spec)
         self.statistics = Statistics()
         self.loaded = False
+        self.arriving = 0
+        """Requests that are being read on a thread, and are not yet in the queue."""
         self.load_seconds = 0.0
         self.gpus = 0
         self.labels: dict[str, list[str]] = {}
@@ -48,6 +51,10 @@ class Model:
     def ready(self) -> bool:
         return self.loaded and self.instances.ready
 
+    @property
+    def idle(self) -> bool:
+        return not self.arriving and self.scheduler.idle
+
     def start(self, instances: Instances) -> None:
         """Take requests, on the running event loop."""
         self.instances = instances
@@ -58,7 +65,7 @@ class Model:
         """Turn away what still waits, and free what runs the model."""
         if self.loaded:
             self.loaded = False
-            self.scheduler.turn_away(self._gone())
+            self.scheduler.turn_away(f"model {show(self.name)} is stopping: send the request again")
             await self.instances.close()
 
     def call(
@@ -85,8 +92,6 @@ class Model:
         weight: int = 1,
     ) -> Request:
         """Send a request from another model. Raises a ServingError, or else `caller` will hear."""
-        if not self.loaded:
-            raise self._gone()
         declared, size = [], 0
         for name, array in inputs.items():
             declared.append((name, tensors.name_of(array.dtype), array.shape))
@@ -98,9 +103,6 @@ class Model:
         request.weight, request.inherited_deadline = weight, deadline
         self.scheduler.submit(request)
         return request
-
-    def _gone(self) -> UnavailableError:
-        return UnavailableError(f"model {show(self.name)} is stopping: send the request again")
 
     def _new_call(
         self, inputs: tuple[Declared, ...], outputs: Sequence[str], priority: int, timeout_us: int

@@ -262,3 +262,15 @@ def test_any_damage_gives_a_model_or_problems_and_leaves_the_manifest_alone(data
     assert (verdict.model is None) == bool(verdict.problems)
     assert all(each.found and each.expected and each.fix for each in verdict.problems)
     assert root == before
+
+
+def test_a_misspelt_field_of_metadata_is_refused():
+    (problem,) = admission.check(
+        {**manifest(), "metadata": {"name": "m", "namspace": "a"}}
+    ).problems
+    assert (problem.field, problem.fix) == ("metadata.namspace", 'did you mean "namespace"?')
+
+
+def test_a_name_that_could_not_be_read_is_not_replaced_by_a_real_looking_one():
+    found = admission.check(manifest(**one_input(name=True), batching=None)).problems
+    assert 'input "inputs[0]" has a batch axis' in found[1].expected

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from batchyard_api import manifests
@@ -83,3 +85,16 @@ def test_other_kinds_are_passed_over_but_a_misspelt_one_is_not():
 )
 def test_what_cannot_be_read_is_refused_with_its_cause(text, words):
     assert words in refusal(text)
+
+
+def test_json_as_programs_write_it():
+    content = {"kind": "InferenceModel", "note": "🚀 \\ud83d\\ude80 }\n{"}
+    found = manifests.read(
+        "".join(json.dumps(content, indent=n) + "\n" for n in (None, 2)).encode()
+    )
+    assert [(each.content, each.line_of(())) for each in found] == [(content, 1), (content, 2)]
+
+
+def test_what_kubectl_stumbles_on_is_named():
+    assert "quote the text" in refusal("source: {uri: https://host/model?a=1}")
+    assert "no-break space" in refusal("a: 1\nkind:\xa0InferenceModel\nb: 2")

@@ -190,3 +190,16 @@ def test_no_caller_can_tell_who_else_was_in_the_batch(serve, seed):
         return len(x)
 
     assert sum(served.pool.map(call, range(200))) == counts(served)[0]
+
+
+def test_an_outlier_does_not_coarsen_others_in_a_dynamically_quantised_model(serve):
+    nodes = [
+        graphs.node("DynamicQuantizeLinear", "x", "q s z"),
+        graphs.node("DequantizeLinear", "q s z", "y"),
+    ]
+    served = serve(graphs.graph(nodes, [tensor("x")], [tensor("y")]))
+    sent = [np.float32([[0.1, 0.2, 0.3, peak]]) for peak in (0.9, 1e4, np.inf, 0.6, np.nan)]
+    futures, runs = together(served, sent[0], [partial(served.infer, x) for x in sent])
+    for index in 0, 3:
+        np.testing.assert_allclose(futures[index].result(), sent[index], atol=0.01)
+    assert [len(run["x"]) for run in runs] == [2, 1, 1, 1]

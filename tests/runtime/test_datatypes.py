@@ -1,6 +1,7 @@
 """Every datatype, through every encoding, and the values that do not fit one."""
 
 import json
+import re
 
 import grpc
 import numpy as np
@@ -75,7 +76,9 @@ def test_f11_a_value_that_does_not_fit_is_refused_not_coerced(serve, datatype, v
     for value in values:
         status, reply = served.send([extremes(datatype)[0], value], [1, 2], datatype)
         assert status == 400, value
-        assert f"at index 1, which is out of range for {datatype}" in reply["error"]
+        assert re.search(
+            f"at index 1, which is (out of range for|no value of) {datatype}", reply["error"]
+        )
 
 
 @pytest.mark.parametrize(

@@ -4,12 +4,14 @@ import gzip
 import http.client
 import json
 import socket
+import threading
 import zlib
 
 import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
+from batchyard_runtime.protocol import compression
 from tests.support import graphs
 from tests.support.manifests import tensor
 from tests.support.servers import eventually
@@ -198,3 +200,24 @@ def test_f13_above_the_limit_it_is_refused_and_the_next_succeeds(serve, protocol
 def test_f13_the_limit_holds_for_chunks_too(serve):
     served = serve(graphs.times(2), settings={"max_request_bytes": 2**20})
     assert served.request("POST", PATH, iter([b" " * 2**16] * 32))[0] == 413
+
+
+def test_f22_a_request_that_is_being_decoded_when_the_server_stops_is_answered(
+    doubler, monkeypatch
+):
+    decoding, release, decompress = threading.Event(), threading.Event(), compression.decompress
+
+    def slowly(*arguments):
+        decoding.set()
+        assert release.wait(20)
+        return decompress(*arguments)
+
+    monkeypatch.setattr(compression, "decompress", slowly)
+    large = gzip.compress(body(2) + b" " * 9999, compresslevel=0)
+    call = doubler.pool.submit(doubler.post, large, {"Content-Encoding": "gzip"})
+    assert decoding.wait(20)
+    stopping = doubler.on_loop(doubler.server.stop())
+    eventually(lambda: doubler.server.catalog.stopping)
+    release.set()
+    assert call.result()[1]["outputs"][0]["data"] == [4]
+    stopping.result()

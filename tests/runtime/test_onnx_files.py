@@ -159,3 +159,8 @@ def test_f20_validation_does_not_read_weights_even_inside_the_file(tmp_path):
     assert peak < 2**22
     model.model.graph.initializer[0].ClearField("raw_data")
     assert outline == model.model
+
+
+def test_text_is_normalised_without_an_installed_locale(serve):
+    lower = graphs.unary("StringNormalizer", ["n"], "BYTES", case_change_action="LOWER")
+    assert serve(lower).send(["ÉCOLE"], datatype="BYTES")[1]["outputs"][0]["data"] == ["école"]

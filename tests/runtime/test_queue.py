@@ -126,3 +126,55 @@ def test_quick_runs_do_not_put_a_slow_one_on_the_event_loop(serve):
         return threading.current_thread()
 
     assert served.on_loop(current()).result() not in threads
+
+
+def test_the_default_priority_and_a_levels_own_limit(serve):
+    queue = {
+        "priorityLevels": 2,
+        "defaultPriority": 1,
+        "levels": [{"priority": 2, "maxRequests": 1}],
+    }
+    served = serve(graphs.times(2), batching={"maxSize": 1}, queue=queue)
+    gate = served.hold(ONE)
+    futures = served.line_up(partial(served.infer, ONE * p, priority=p) for p in (2, 0))
+    with pytest.raises(InferenceServerException, match="1 requests of priority 2"):
+        served.infer(ONE, priority=2)
+    gate.open()
+    assert [future.result() for future in futures] == [4, 0]
+    assert [run["x"].item() for run in gate.batches[1:]] == [0, 2]
+
+
+def test_a_demoted_request_waits_on_behind_the_others(serve):
+    served = serve(graphs.times(2), batching={"maxSize": 1}, queue={"onTimeout": "Demote"})
+    gate = served.hold(ONE)
+    futures = served.line_up([partial(served.infer, 2 * ONE, timeout=1000)])
+    eventually(lambda: [each.call.level for each in served.model.queue.waiting()] == [1.5])
+    futures += served.line_up([partial(served.infer, 3 * ONE)])
+    gate.open()
+    assert [future.result() for future in futures] == [4, 6]
+    assert [run["x"].item() for run in gate.batches[1:]] == [3, 2]
+
+
+@pytest.mark.parametrize(("delay", "sizes"), [("0", [4, 2, 1]), ("50s", [4, 2])])
+def test_a_batch_leaves_at_the_largest_preferred_size(serve, delay, sizes):
+    served = serve(
+        graphs.times(2), batching={"maxSize": 8, "maxDelay": delay, "preferredSizes": [2, 4]}
+    )
+    gate = served.hold(np.ones((2, 1), np.float32))
+    futures = served.line_up([partial(served.infer, ONE)] * 7)
+    gate.open()
+    eventually(lambda: sum(future.done() for future in futures) == sum(sizes))
+    assert [len(run["x"]) for run in gate.batches[1:]] == sizes
+    served.pool.submit(served.infer, ONE * (delay != "0")).exception()
+
+
+def test_with_preserve_order_an_early_answer_waits_for_the_one_before(serve):
+    served = serve(graphs.times(2), batching={"maxSize": 1, "preserveOrder": True}, instances=2)
+    gate = served.hold(ONE)
+    served.model.instances.runner.backend = gate.behind
+    second = served.pool.submit(served.infer, 2 * ONE)
+    eventually(lambda: served.statistics()["execution_count"] == 1)
+    with pytest.raises(TimeoutError):
+        second.result(0.2)
+    gate.open()
+    assert (gate.first.result(), second.result()) == (2, 4)

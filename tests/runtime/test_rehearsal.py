@@ -105,3 +105,24 @@ def test_an_output_that_contradicts_the_spec_fails_the_load(tmp_path):
         LoadError, match=r'shape \[1,4\] for output "y", which is declared \[batch,5\]'
     ):
         load(write(tmp_path, free, inputs=[tensor("x")], outputs=[tensor("y", shape=["batch", 5])]))
+
+
+def test_a_small_value_is_not_hidden_by_large_ones_beside_it(tmp_path):
+    nodes = [
+        node("Mul", "x wide", "box"),
+        node("Softmax", "x", "score", axis=0),
+        node("Concat", "box score", "y", axis=1),
+    ]
+    detector = graph(nodes, [tensor("x")], [tensor("y", shape=["batch", 8])], wide=np.float32(1280))
+    with pytest.raises(LoadError, match="a value of 1 becomes"):
+        load(write(tmp_path, detector))
+
+
+def test_a_model_that_suits_only_some_lengths_is_checked_with_those(tmp_path, caplog):
+    nodes = [
+        node("MaxPool", "x", "small", kernel_shape=[1], strides=[16]),
+        node("Tile", "small times", "y"),
+    ]
+    x, y = (tensor(name, shape=["batch", 1, "n"]) for name in "xy")
+    load(write(tmp_path, graph(nodes, [x], [y], times=[1, 1, 16])))
+    assert "skipped" not in caplog.text

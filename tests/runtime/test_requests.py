@@ -152,3 +152,14 @@ def test_no_damage_to_a_request_gets_a_5xx(served, edits):
     for at, cut, piece in edits:
         text = text[:at] + piece + text[at + cut :]
     assert served.post(text.encode())[0] in (200, 400)
+
+
+def test_a_suggested_shape_is_within_the_models_limits(serve):
+    _, reply = serve(graphs.identity(["batch", "seq"])).send([0] * 20)
+    assert reply["error"].endswith("Send [1,20]")
+
+
+def test_too_many_strings_are_refused_before_they_are_read(serve):
+    status, reply = serve(graphs.identity(["n"], "BYTES")).send([], [2**20 + 1], "BYTES")
+    assert status == 413
+    assert "limit is 1048576" in reply["error"]

@@ -51,10 +51,11 @@ def load(path, **settings):
 
     async def start():
         await loading.load(model, Catalog([model]), Settings(**settings))
+        runner = model.instances.runner
         await model.close()
+        return runner
 
-    asyncio.run(start())
-    return model.instances.runner
+    return asyncio.run(start())
 
 
 class Clients:
@@ -133,16 +134,16 @@ class Gate:
     steady = False
 
     def __init__(self, backend):
-        self._backend, self.batches, self._open = backend, [], threading.Event()
+        self.behind, self.batches, self._open = backend, [], threading.Event()
         self.open = self._open.set
 
     def __getattr__(self, name):
-        return getattr(self._backend, name)
+        return getattr(self.behind, name)
 
     def run(self, inputs, outputs, instance):
         self.batches.append(inputs)
         assert self._open.wait(60)
-        return self._backend.run(inputs, outputs, instance)
+        return self.behind.run(inputs, outputs, instance)
 
 
 class Served(Clients):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from graphlib import CycleError
 
 from batchyard_api import flow
-from batchyard_api.problems import FieldPath, Problem, did_you_mean, listing, show
+from batchyard_api.problems import FieldPath, Problem, closest, did_you_mean, listing, show
 from batchyard_api.resource import ENSEMBLE, Spec
 from batchyard_api.rules.registry import rule
 
@@ -58,7 +58,7 @@ def _unwritten(spec: Spec) -> Iterator[Problem]:
     unwritten = (each for each in reads if each[1] not in written)
     for path, tensor, key in itertools.islice(unwritten, 100):
         fix = did_you_mean(tensor, written, f"map a step's output to it; {_MAPS_READ}")
-        if key in written:
+        if key in written and not closest(tensor, written):
             fix = f"did you mean {{{show(tensor)}: {show(key)}}}? The {_MAPS_READ}"
         yield Problem(path, f"{show(tensor)}, which nothing writes", expected, fix)
 

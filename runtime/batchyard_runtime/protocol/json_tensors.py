@@ -20,13 +20,11 @@ from batchyard_runtime.tensors import DTYPES, Array, Data
 _PIECE_BYTES = 65536
 _PIECE_VALUES = 8192
 
-_STRING = rb'"(?:[^"\\]++|\\.)*+"?'
-_STRINGS = re.compile(_STRING, re.DOTALL)
-_STRING_OR_NOT_FINITE = re.compile(_STRING + rb"|-?Infinity|NaN", re.DOTALL)
-_STAND_INS = {word: b'{"not finite":"%b"}' % word for word in (b"NaN", b"Infinity", b"-Infinity")}
-_ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_STRING_OR_NOT = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[^"]++', re.DOTALL)
+_NOT_FINITE = [{word: 0} for word in ("NaN", "-NaN", "Inf", "-Inf")]
+_ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _ALL_BUT_SKELETON = bytes(set(range(256)) - set(b"[],"))
-_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_DEPTH_STEPS = bytes.maketrans(b'[{]}"', b"\x01\x01\xff\xff\x00")
 
 _FLOATS, _INTEGERS = msgspec.json.Decoder(list[float]), msgspec.json.Decoder(list[int])
 _READERS: dict[str, tuple[msgspec.json.Decoder[Any], str]] = {
@@ -44,8 +42,11 @@ _READERS: dict[str, tuple[msgspec.json.Decoder[Any], str]] = {
 
 def check_depth(text: bytes, deepest: int) -> None:
     if _occurrences(text, b"[", deepest) + _occurrences(text, b"{", deepest) > deepest:
-        steps = _STRINGS.sub(b"", text).translate(_DEPTH_STEPS, _ALL_BUT_BRACKETS)
-        if np.frombuffer(steps, np.int8).cumsum(dtype=np.int32).max(initial=0) > deepest:
+        bare = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+        steps = np.frombuffer(bare.translate(_DEPTH_STEPS, _ALL_BUT_STRUCTURE), np.int8)
+        in_string = np.logical_xor.accumulate(steps == 0)
+        # 16 bits are enough: the limit is passed long before they wrap.
+        if steps[~in_string].cumsum(dtype=np.int16).max(initial=0) > deepest:
             raise BadRequestError(f"the JSON is nested more than {deepest} deep: flatten it")
 
 
@@ -61,7 +62,13 @@ def _occurrences(text: bytes, byte: bytes, enough: int) -> int:
 
 def with_stand_ins(text: bytes) -> bytes:
     """`text` with its bare NaN and Infinity, which Triton's clients write, made valid JSON."""
-    return _STRING_OR_NOT_FINITE.sub(lambda match: _STAND_INS.get(match[0], match[0]), text)
+    valid = bytearray()
+    for match in _STRING_OR_NOT.finditer(text):
+        if not (part := match[0]).startswith(b'"'):
+            part = part.replace(b"Infinity", b"Inf").replace(b"Inf", b'{"Inf":0}')
+            part = part.replace(b"NaN", b'{"NaN":0}').replace(b'-{"', b'{"-')
+        valid += part
+    return bytes(valid)
 
 
 def decode(text: bytes, slot: Slot) -> Data:
@@ -113,23 +120,22 @@ def _checked_one_by_one(text: bytes, slot: Slot, before: int) -> list[Any]:
     try:
         values: list[Any] = json.loads(text)
     except ValueError:
-        raise _bad_value(slot, "something that is not a number") from None
+        raise _bad_value(slot, "an empty array, an object or a string") from None
     for index, value in enumerate(values):
-        word = value.get("not finite") if isinstance(value, dict) else None
-        not_finite = word in ("NaN", "Infinity", "-Infinity")
-        if not_finite and datatype in datatypes.LARGEST_FLOATS:
-            values[index] = float(str(word))
+        word = next(iter(value)) if value in _NOT_FINITE else None
+        if word and datatype in datatypes.LARGEST_FLOATS:
+            values[index] = float(word)
         elif not datatypes.holds(datatype, value) or (datatype == "BOOL" and type(value) is int):
-            raise _bad_value(
-                slot, f"{word if not_finite else show(value)} at index {before + index}"
-            )
+            is_number = type(value) in (int, float) and datatype != "BOOL"
+            found = f"{word or show(value)} at index {before + index}"
+            raise _bad_value(slot, found, "out of range for" if is_number else "no value of")
     return values
 
 
-def _bad_value(slot: Slot, what: str) -> BadRequestError:
+def _bad_value(slot: Slot, what: str, fault: str = "no value of") -> BadRequestError:
     datatype = slot.tensor.datatype
     return BadRequestError(
-        f"input {show(slot.tensor.name)} has {what}, which is out of range for {datatype}: "
+        f"input {show(slot.tensor.name)} has {what}, which is {fault} {datatype}: "
         f"it holds {datatypes.values_of(datatype)}"
     )
 

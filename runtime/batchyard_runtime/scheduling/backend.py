@@ -5,6 +5,9 @@ from typing import Protocol
 
 from batchyard_runtime.tensors import Array
 
+EXACT_NOISE = 0.001
+"""The `noise` of plain 32-bit arithmetic."""
+
 
 class Backend(Protocol):
     provider: str
@@ -14,6 +17,8 @@ class Backend(Protocol):
     """Whether a run's time follows from the shapes of its inputs, whatever their values."""
     noise: float
     """How far rounding alone moves an answer from run to run, as a share of the answers' range."""
+    scales_by_batch: bool
+    """Whether it quantises by the batch's largest value, which can wipe out the other rows."""
 
     def run(
         self, inputs: Mapping[str, Array], outputs: Sequence[str], instance: int

@@ -1,10 +1,11 @@
 """Runs one batch: join and pad, run, check the outputs, split and trim."""
 
+import math
 from time import monotonic_ns
 
 import numpy as np
 
-from batchyard_api import shapes
+from batchyard_api import datatypes, shapes
 from batchyard_api.resource import Spec
 from batchyard_api.shapes import BATCH
 from batchyard_runtime import tensors
@@ -28,6 +29,12 @@ class Runner:
 
     def run(self, requests: list[Request], instance: int) -> list[Outcome]:
         """Never raises: each request is in exactly one of the outcomes."""
+        if self.backend.scales_by_batch and len(requests) > 1:
+            groups = _of_like_magnitude(requests)
+            return [outcome for group in groups for outcome in self._isolating(group, instance)]
+        return self._isolating(requests, instance)
+
+    def _isolating(self, requests: list[Request], instance: int) -> list[Outcome]:
         try:
             return [self.together(requests, instance)]
         except Exception as error:
@@ -36,7 +43,11 @@ class Runner:
             return [Outcome(requests, failure)]
         # In halves, until only the guilty requests fail.
         middle = len(requests) // 2
-        return self.run(requests[:middle], instance) + self.run(requests[middle:], instance)
+        return [
+            outcome
+            for half in (requests[:middle], requests[middle:])
+            for outcome in self._isolating(half, instance)
+        ]
 
     def together(self, requests: list[Request], instance: int) -> Outcome:
         """One run for all of `requests`, which share a lane. Raises a ServingError."""
@@ -105,6 +116,20 @@ class Runner:
             if length is not None and padded_axis in shape:
                 keep = (slice(length if axis == padded_axis else None) for axis in shape)
                 answer[index] = answer[index][tuple(keep)]
+
+
+def _of_like_magnitude(requests: list[Request]) -> list[list[Request]]:
+    """Groups in which no float input's largest value is twice another request's."""
+    groups: dict[object, list[Request]] = {}
+    for request in requests:
+        peaks = [
+            float(np.abs(tensors.join([data], slot.dtype)).max(initial=0))
+            for slot, data in zip(request.call.layout.slots, request.data, strict=True)
+            if slot.tensor.datatype in datatypes.LARGEST_FLOATS
+        ]
+        octaves = tuple(math.frexp(peak)[1] if peak else None for peak in peaks)
+        groups.setdefault(octaves if math.isfinite(sum(peaks)) else request, []).append(request)
+    return list(groups.values())
 
 
 def _laid_into(padded: Array, flat: Array, requests: list[Request], index: int) -> Array:

@@ -1,50 +1,42 @@
 """Holds answers back until those of earlier requests have left."""
 
-from collections import deque
+from collections import OrderedDict
+from functools import partial
 
 from batchyard_runtime.errors import ServingError, for_caller
-from batchyard_runtime.scheduling.request import Caller, Request
+from batchyard_runtime.scheduling.request import Callbacks, Caller, Request
 from batchyard_runtime.tensors import Array
+
+Result = list[Array] | ServingError
 
 
 class Ordering:
     def __init__(self) -> None:
-        self._line = deque[_Place]()
+        self._line = OrderedDict[Request, tuple[Caller, Result | None]]()
 
     def join(self, request: Request) -> None:
         assert request.caller is not None
-        request.caller = place = _Place(self, request, request.caller)
-        self._line.append(place)
+        self._line[request] = request.caller, None
+        settle = partial(self._settle, request)
+        request.caller = Callbacks(settle, settle)
+
+    def leave(self, request: Request) -> None:
+        """Give up a place. Those behind it move at the next `release`."""
+        self._line.pop(request, None)
 
     def release(self) -> None:
-        while self._line and self._line[0].is_settled:
-            self._line.popleft().leave()
+        while self._line:
+            caller, result = next(iter(self._line.values()))
+            if result is None:
+                return
+            self._line.popitem(last=False)
+            try:
+                if isinstance(result, ServingError):
+                    raise result
+                caller.answer(result)
+            except Exception as error:
+                caller.fail(for_caller(error))
 
-
-class _Place:
-    def __init__(self, ordering: Ordering, request: Request, caller: Caller) -> None:
-        self._ordering, self._request, self._caller = ordering, request, caller
-        self._result: list[Array] | ServingError | None = None
-
-    @property
-    def is_settled(self) -> bool:
-        return self._result is not None or self._request.caller is None
-
-    def answer(self, outputs: list[Array]) -> None:
-        self._result = outputs
-        self._ordering.release()
-
-    def fail(self, error: ServingError) -> None:
-        self._result = error
-        self._ordering.release()
-
-    def leave(self) -> None:
-        if self._request.caller is None or self._result is None:
-            return
-        self._request.caller = None
-        try:
-            if isinstance(self._result, ServingError):
-                raise self._result
-            self._caller.answer(self._result)
-        except Exception as error:
-            self._caller.fail(for_caller(error))
+    def _settle(self, request: Request, result: Result) -> None:
+        self._line[request] = self._line[request][0], result
+        self.release()

@@ -11,6 +11,7 @@ from batchyard_api.resource import Spec
 from batchyard_api.shapes import spell
 from batchyard_runtime.errors import BadOutputError, LoadError, RefusedByModelError, ServingError
 from batchyard_runtime.scheduling import samples
+from batchyard_runtime.scheduling.backend import EXACT_NOISE
 from batchyard_runtime.scheduling.batches import Runner
 from batchyard_runtime.scheduling.request import Request
 from batchyard_runtime.scheduling.samples import Sampler
@@ -36,7 +37,7 @@ def rehearse(name: str, spec: Spec, runner: Runner) -> None:
         sampler = rehearsal.warm_up()
     except (_InconclusiveError, BadOutputError) as error:
         if batching and isinstance(error, BadOutputError):
-            fix = f"correct the output's shape. {_OR_SKIP}"
+            fix = "declare that shape, with -1 for an axis that varies or that the file has wrong"
             problem = Problem(("spec", "outputs"), f"that {error}", "the declared shapes", fix)
             raise LoadError(problem) from None
         skipped = "warm-up and the batching check" if batching else "warm-up"
@@ -61,15 +62,18 @@ class _Rehearsal:
 
     def warm_up(self) -> Sampler:
         """Run each bucket on each device, and return a sampler that the model accepts."""
-        refusal = None
+        faults: list[ServingError] = []
         for sampler in samples.candidates(self._spec):
             try:
                 self._run([sampler.request(0)])
                 break
-            except RefusedByModelError as error:
-                refusal = refusal or error
+            except (RefusedByModelError, BadOutputError) as error:
+                # A model may keep its promises only for some lengths, as one with strides does.
+                faults.append(error)
         else:
-            raise _InconclusiveError(f"the model refuses made-up inputs ({refusal})")
+            if isinstance(faults[-1], BadOutputError):
+                raise next(fault for fault in faults if isinstance(fault, BadOutputError))
+            raise _InconclusiveError(f"the model refuses made-up inputs ({faults[0]})")
         pad = self._spec.batching and self._spec.batching.pad
         buckets = [replace(sampler, lengths={pad.axis: n}) for n in pad.buckets] if pad else []
         for device in range(max(1, self._runner.backend.gpus)):
@@ -201,10 +205,14 @@ def difference(before: list[Array], after: list[Array], noise: float) -> str | N
     if not finite.any():
         return None
     old, new = old[finite], new[finite]
-    worst = np.abs(old - new).argmax()
     # Against the values' range, not their size, or a large offset would hide any change.
-    epsilon = float(np.nextafter(dtype.type(1), dtype.type(2))) - 1
-    rounding = max(4 * epsilon, 1e-5) * np.abs(old).max() + 1e-6
-    if abs(old[worst] - new[worst]) > noise * np.ptp(old) + rounding:
+    epsilon, largest = float(np.nextafter(dtype.type(1), dtype.type(2))) - 1, np.abs(old).max()
+    rounding = max(4 * epsilon, 1e-5) * largest + 1e-6
+    allowed = np.full_like(old, noise * np.ptp(old) + rounding)
+    if noise <= EXACT_NOISE:
+        # A small value beside large ones, as a score is beside a box, counts by its own size too.
+        allowed = np.minimum(allowed, 0.05 * np.abs(old) + 10 * rounding)
+    worst = (np.abs(old - new) - allowed).argmax()
+    if abs(old[worst] - new[worst]) > allowed[worst]:
         return f"changes: a value of {old[worst]:.6g} becomes {new[worst]:.6g}"
     return None

@@ -43,6 +43,7 @@ class Scheduler:
         self._loop = asyncio.get_running_loop()
         self._overflow = deque[Request]()
         """A burst that found the queue full but an instance free, until the next dispatch."""
+        self._refusal = ""
         self._dispatch_is_next = False
         self._delay_timer: asyncio.TimerHandle | None = None
         self._expiry_timer: asyncio.TimerHandle | None = None
@@ -55,6 +56,8 @@ class Scheduler:
 
     def submit(self, request: Request) -> None:
         """Raises a ServingError if there is no room; otherwise the request's caller will hear."""
+        if self._refusal:
+            raise UnavailableError(self._refusal)
         request.arrived = monotonic_ns()
         if limit := self._queue.limit_reached(request):
             if request.size > self._queue.max_bytes:
@@ -81,10 +84,12 @@ class Scheduler:
         elif request.on_abandon:
             request.on_abandon()
         if self._ordering:
+            self._ordering.leave(request)
             self._loop.call_soon(self._ordering.release)
 
-    def turn_away(self, error: ServingError) -> None:
-        """Fail all that still waits."""
+    def turn_away(self, reason: str) -> None:
+        """Fail all that still waits, and all that comes later."""
+        self._refusal, error = reason, UnavailableError(reason)
         while self._overflow:
             self._fail(self._overflow.popleft(), error)
         for request in self._queue.waiting():
@@ -93,6 +98,8 @@ class Scheduler:
 
     def _first_piece(self, whole: Request) -> Request:
         def enqueue(piece: Request) -> None:
+            if self._refusal:
+                raise UnavailableError(self._refusal)
             piece.arrived = monotonic_ns()
             self._enqueue(piece)
 

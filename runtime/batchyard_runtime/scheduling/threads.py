@@ -47,6 +47,8 @@ class Threads:
     async def close(self) -> None:
         for inbox in self._inboxes:
             inbox.put(None)
+        if self.idle:
+            del self.runner  # connections remember their last model, but not its weights
 
     def _run(self, batch: list[Request], instance: int) -> tuple[list[Outcome], int]:
         # Processor time, since a thread's wall time includes its waits for the busy loop.

@@ -1,7 +1,7 @@
 """One HTTP/1.1 connection. It takes one request at a time, with no task or future for it."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Any, cast
@@ -53,6 +53,7 @@ class Connection(asyncio.Protocol):
     _model: Model
     _plan: Plan
     _id: str | None
+    _later: asyncio.Task[None]
 
     def __init__(self, site: Site) -> None:
         self._site = site
@@ -190,20 +191,40 @@ class Connection(asyncio.Protocol):
         route = head.route
         try:
             if route.handler:
-                self._reply(route.handler(site.catalog, route.name, route.version, body))
+                reply = route.handler(site.catalog, route.name, route.version, body)
+                if isinstance(reply, Reply):
+                    self._reply(reply)
+                else:
+                    self._later = self._loop.create_task(self._reply_later(reply))
                 return
             self._model = site.catalog.serving(route.name, route.version)
         except Exception as error:
             self.fail(error)
             return
         try:
-            size = len(body) if head.json_length is None or head.encoding else head.json_length
+            only_sliced = head.json_length and not head.encoding and not self._model.takes_strings
+            size = head.json_length or 0 if only_sliced else len(body)
             if size < (_SLOW_COMPRESSED_BYTES if head.encoding else _SLOW_JSON_BYTES):
                 self._submit(self._decode(body))
             else:
-                self._in_thread(self._decode, body, self._submit, self._refuse)
+                self._decode_in_thread(body)
         except Exception as error:
             self._refuse(error)
+
+    def _decode_in_thread(self, body: bytes) -> None:
+        model = self._model
+
+        def arrived(_: object) -> None:
+            model.arriving -= 1
+
+        model.arriving += 1
+        self._in_thread(self._decode, body, self._submit, self._refuse).add_done_callback(arrived)
+
+    async def _reply_later(self, reply: Awaitable[Reply]) -> None:
+        try:
+            self._reply(await reply)
+        except Exception as error:
+            self.fail(error)
 
     def _decode(self, body: bytes) -> tuple[Plan, list[Data], int]:
         head, site = self._head, self._site
@@ -294,7 +315,7 @@ class Connection(asyncio.Protocol):
         argument: object,
         then: Callable[[Any], None],
         otherwise: Callable[[Exception], None],
-    ) -> None:
+    ) -> asyncio.Future[Any]:
         def done(future: asyncio.Future[Any]) -> None:
             try:
                 result = future.result()
@@ -303,7 +324,9 @@ class Connection(asyncio.Protocol):
             except Exception as error:
                 otherwise(error)
 
-        self._loop.run_in_executor(None, work, argument).add_done_callback(done)
+        running = self._loop.run_in_executor(None, work, argument)
+        running.add_done_callback(done)
+        return running
 
 
 def _head_of(reply: Reply, connection: bytes) -> bytes:

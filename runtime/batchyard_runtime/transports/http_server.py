@@ -26,6 +26,10 @@ class HttpServer:
         self._sweeper = asyncio.create_task(self._sweep())
         return int(self._listener.sockets[0].getsockname()[1])
 
+    @property
+    def busy(self) -> bool:
+        return any(connection.busy for connection in self._site.connections)
+
     def retire_connections(self) -> None:
         for connection in self._site.connections:
             connection.retiring = True

@@ -62,7 +62,7 @@ def shaped(array: Array, source: Input | None, target: Shape, *, adapt: bool) ->
     """
     views = [array.shape]
     if source and source.model_shape is not None:
-        views.append(shapes.reshape(array.shape, source.shape, source.model_shape))
+        views.insert(0, shapes.reshape(array.shape, source.shape, source.model_shape))
     if adapt:
         views += [tuple(map(int, shapes.adapted(sizes, target))) for sizes in views]
     fitting = (sizes for sizes in views if shapes.fits(target, sizes, {}))

@@ -22,20 +22,14 @@ class OnnxFiles:
     weights: dict[str, Path]
     """External data files, by the path that the graph gives them."""
     outline: onnx.ModelProto
-    has_zipmap: bool
+    needs_mending: bool
 
 
 def gather(spec: Spec, folder: Folder) -> OnnxFiles:
     """Raises a LoadError with every problem that it finds."""
     path = folder.model()
-    try:
-        outline = onnx_outline.load(path)
-        if not outline.graph.output:
-            raise DecodeError("it has no graph")
-        sizes = onnx_graph.external_files(outline)
-    except (DecodeError, ValueError) as error:
-        raise LoadError(_not_onnx(folder, path, error)) from None
-    has_zipmap = onnx_graph.drop_zipmaps(outline.graph)
+    outline, sizes = _read(path, str(folder.location))
+    needs_mending = onnx_graph.make_servable(outline)
     problems = signature.compare(spec, onnx_graph.signature(outline))
     problems += _beyond_onnx_runtime(spec)
     weights = {}
@@ -47,7 +41,24 @@ def gather(spec: Spec, folder: Folder) -> OnnxFiles:
             problems += error.problems
     if problems:
         raise LoadError(*problems)
-    return OnnxFiles(path, weights, outline, has_zipmap)
+    return OnnxFiles(path, weights, outline, needs_mending)
+
+
+def signature_of(path: Path) -> signature.Signature:
+    """Raises a LoadError."""
+    outline, _ = _read(path, str(path))
+    onnx_graph.make_servable(outline)
+    return onnx_graph.signature(outline)
+
+
+def _read(path: Path, name: str) -> tuple[onnx.ModelProto, dict[str, int]]:
+    try:
+        outline = onnx_outline.load(path)
+        if not outline.graph.output:
+            raise DecodeError("it has no graph")
+        return outline, onnx_graph.external_files(outline)
+    except (DecodeError, ValueError) as error:
+        raise LoadError(_not_onnx(name, path, error)) from None
 
 
 def _beyond_onnx_runtime(spec: Spec) -> list[Problem]:
@@ -61,7 +72,7 @@ def _beyond_onnx_runtime(spec: Spec) -> list[Problem]:
     ]
 
 
-def _not_onnx(folder: Folder, path: Path, error: Exception) -> Problem:
+def _not_onnx(name: str, path: Path, error: Exception) -> Problem:
     with path.open("rb") as file:
         start = file.read(64).lstrip().lower()
     fix = "export or upload it again"
@@ -69,7 +80,7 @@ def _not_onnx(folder: Folder, path: Path, error: Exception) -> Problem:
         fix = "it is a Git LFS pointer: run `git lfs pull`"
     elif start.startswith((b"<!doctype", b"<html")):
         fix = "it is a web page: use the link that downloads the file itself"
-    found = f"{show(str(folder.location))}, which is not a valid ONNX model ({error})"
+    found = f"{show(name)}, which is not a valid ONNX model ({error})"
     return Problem(URI, found, "an ONNX file", fix)
 
 

@@ -1,6 +1,7 @@
 """What an ONNX graph says about itself."""
 
 import math
+import sys
 from collections.abc import Iterator
 
 import onnx
@@ -8,6 +9,7 @@ from onnx import TensorProto
 
 from batchyard_api.shapes import ANY
 from batchyard_api.signature import Port, Signature
+from batchyard_runtime.scheduling.backend import EXACT_NOISE
 from batchyard_runtime.tensors import DTYPES
 
 DATATYPES: dict[int, str] = {
@@ -47,7 +49,25 @@ _SIZED_BY = {
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
-def drop_zipmaps(graph: onnx.GraphProto) -> bool:
+def make_servable(model: onnx.ModelProto) -> bool:
+    """Mend what scikit-learn's exports need mended. Returns whether there was anything."""
+    dropped = _drop_zipmaps(model.graph)
+    if dropped and all(opset.domain not in ("", "ai.onnx") for opset in model.opset_import):
+        model.opset_import.add(domain="", version=13)
+    return _use_builtin_locale(model) or dropped
+
+
+def _use_builtin_locale(model: onnx.ModelProto) -> bool:
+    # ONNX Runtime's default is en_US.UTF-8, which few images have. C.UTF-8 changes case alike.
+    changed = False
+    for node in _nodes(model) if sys.platform == "linux" else ():
+        if node.op_type == "StringNormalizer" and all(a.name != "locale" for a in node.attribute):
+            node.attribute.append(onnx.helper.make_attribute("locale", "C.UTF-8"))
+            changed = True
+    return changed
+
+
+def _drop_zipmaps(graph: onnx.GraphProto) -> bool:
     """Make outputs that end in a ZipMap, as scikit-learn's do, return its FP32 [rows, classes]."""
     makers = {name: node for node in graph.node for name in node.output}
     dropped = False
@@ -122,13 +142,17 @@ def is_steady(model: onnx.ModelProto) -> bool:
     return True
 
 
+def scales_by_batch(model: onnx.ModelProto) -> bool:
+    return any(node.op_type.startswith("DynamicQuantize") for node in _nodes(model))
+
+
 def noise(model: onnx.ModelProto) -> float:
     """How far the graph's own arithmetic moves an answer when the batch around it changes."""
     # Dynamic quantisation takes its scale from the whole batch, padding included.
     if any("Quantize" in node.op_type for node in _nodes(model)):
         return 0.1
     halves = any(tensor.data_type in _HALVES for tensor in _tensors(model))
-    return 0.02 if halves else 0.001
+    return 0.02 if halves else EXACT_NOISE
 
 
 def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:

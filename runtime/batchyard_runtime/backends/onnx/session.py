@@ -51,6 +51,7 @@ class OnnxBackend:
         # A ragged batch's rows say nothing of its size.
         ragged = any(tensor.ragged for tensor in spec.inputs)
         self.steady = not gpus and not ragged and onnx_graph.is_steady(files.outline)
+        self.scales_by_batch = onnx_graph.scales_by_batch(files.outline)
         self.noise = max(onnx_graph.noise(files.outline), _CUDA_NOISE if gpus else 0)
         self.threads = spec.onnx.threads or cpus.threads_per_run(
             cpus.allowance(), spec.instance_count
@@ -115,11 +116,9 @@ class OnnxBackend:
         # Threads that spin between runs take the CPU quota from the event loop.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         source: str | bytes = str(path)
-        if files.has_zipmap:
+        if files.needs_mending:
             model = onnx.load(path, format="protobuf", load_external_data=False)
-            onnx_graph.drop_zipmaps(model.graph)
-            if all(opset.domain not in ("", "ai.onnx") for opset in model.opset_import):
-                model.opset_import.add(domain="", version=13)
+            onnx_graph.make_servable(model)
             source = model.SerializeToString()
             folder = str(path.resolve().parent)
             options.add_session_config_entry(
