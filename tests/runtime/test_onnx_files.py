@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from batchyard_cli import validation
-from batchyard_runtime.backends import onnx_files
+from batchyard_runtime.backends.onnx import files as onnx_files
 from batchyard_runtime.errors import LoadError
 from batchyard_runtime.settings import Storage
 from batchyard_runtime.storage import Folder
@@ -153,9 +153,14 @@ def test_f20_validation_does_not_read_weights_even_inside_the_file(tmp_path):
     path = write(tmp_path, model)
     spec = models_at(path)[0].spec
     tracemalloc.start()
-    outline = onnx_files.gather(spec, Folder(spec.source, tmp_path, Storage())).outline
+    outline = onnx_files.gather(spec, Folder(spec, tmp_path, Storage())).outline
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2**22
     model.model.graph.initializer[0].ClearField("raw_data")
     assert outline == model.model
+
+
+def test_text_is_normalised_without_an_installed_locale(serve):
+    lower = graphs.unary("StringNormalizer", ["n"], "BYTES", case_change_action="LOWER")
+    assert serve(lower).send(["ÉCOLE"], datatype="BYTES")[1]["outputs"][0]["data"] == ["école"]
