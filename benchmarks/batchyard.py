@@ -9,30 +9,46 @@ from pathlib import Path
 import yaml
 
 from benchmarks import server
-from benchmarks.models import INPUT, MAX_BATCH, OUTPUT, Model
+from benchmarks.models import MAX_BATCH, OUTPUT, Model, Shape
 
 NAME = "batchyard"
 
 
 @contextmanager
 def manifest(model: Model) -> Iterator[Path]:
-    document = {
+    with tempfile.TemporaryDirectory() as folder:
+        for each in model.with_members:
+            Path(folder, each.name).mkdir()
+            Path(folder, each.name, each.file_name).write_bytes(each.file)
+        path = Path(folder, "models.yaml")
+        path.write_text(yaml.safe_dump_all(map(_document, model.with_members)))
+        yield path
+
+
+def _document(model: Model) -> dict[str, object]:
+    def tensor(name: str, shape: Shape) -> dict[str, object]:
+        return {"name": name, "datatype": "FP32", "shape": list(shape)}
+
+    steps = [
+        {
+            "model": step.model.name,
+            "inputs": dict(zip(step.model.inputs, step.reads, strict=True)),
+            "outputs": {OUTPUT: step.writes},
+        }
+        for step in model.steps
+    ]
+    return {
         "apiVersion": "batchyard.dev/v1alpha1",
         "kind": "InferenceModel",
         "metadata": {"name": model.name},
         "spec": {
-            "format": "onnx",
-            "source": {"uri": "model.onnx"},
-            "inputs": [{"name": INPUT, "datatype": "FP32", "shape": list(model.input_shape)}],
-            "outputs": [{"name": OUTPUT, "datatype": "FP32", "shape": list(model.output_shape)}],
+            "format": model.format,
+            **({"steps": steps} if steps else {"source": {"uri": model.name}}),
+            "inputs": [tensor(name, model.input_shape) for name in model.inputs],
+            "outputs": [tensor(OUTPUT, model.output_shape)],
             "batching": {"maxSize": MAX_BATCH},
         },
     }
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "model.onnx").write_bytes(model.file)
-        path = Path(folder, "model.yaml")
-        path.write_text(yaml.safe_dump(document))
-        yield path
 
 
 @contextmanager

@@ -7,14 +7,13 @@ import numpy as np
 
 from benchmarks import wire
 from benchmarks.errors import BenchmarkError
-from benchmarks.models import INPUT
 from benchmarks.server import Counters, Server
 from benchmarks.workloads import Workload
 
 
 def answers(server: Server, workload: Workload) -> None:
     """Compare with plain onnxruntime. Callers send unlike values at once, so a mix-up shows."""
-    session = workload.model.session()
+    plain = workload.model.plain()
     tensors = [
         workload.tensors[caller % len(workload.tensors)] + np.float32(caller / 16)
         for caller in range(workload.callers)
@@ -29,7 +28,7 @@ def answers(server: Server, workload: Workload) -> None:
         replies = list(pool.map(lambda request: wire.send(request, port), requests))
 
     for tensor, request_id, reply in zip(tensors, ids, replies, strict=True):
-        (expected,) = session.run(None, {INPUT: tensor})
+        expected = plain(tensor)
         found = reply.tensor
         if found.shape != expected.shape or not np.allclose(found, expected, rtol=1e-4, atol=1e-5):
             raise BenchmarkError(f"it answered\n{found}\nwhere onnxruntime gives\n{expected}")

@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks import checks, load, machine
 from benchmarks.errors import BenchmarkError
-from benchmarks.models import INPUT, Model
+from benchmarks.models import Model
 from benchmarks.server import Launcher
 from benchmarks.workloads import Workload
 
@@ -62,14 +62,13 @@ def serving(launch: Launcher, workload: Workload, seconds: float) -> Serving:
 
 def plain_onnxruntime(workload: Workload, seconds: float) -> Serving:
     """The same tensors, one call after another in this process: no network and no batching."""
-    session = workload.model.session()
-    feeds = [{INPUT: tensor} for tensor in workload.tensors]
-    for feed in feeds:
-        session.run(None, feed)
+    plain = workload.model.plain()
+    for tensor in workload.tensors:
+        plain(tensor)
     with machine.on_server_core():
         cpu_before, times = time.thread_time(), [time.perf_counter()]
-        for feed in itertools.islice(itertools.cycle(feeds), _MAX_PLAIN_RUNS):
-            session.run(None, feed)
+        for tensor in itertools.islice(itertools.cycle(workload.tensors), _MAX_PLAIN_RUNS):
+            plain(tensor)
             times.append(time.perf_counter())
             if times[-1] - times[0] > seconds:
                 break

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from benchmarks import load, server
-from benchmarks.models import INPUT, MAX_BATCH, OUTPUT, Model, Shape
+from benchmarks.models import MAX_BATCH, OUTPUT, Model, Shape, Step
 from benchmarks.wire import Protocol
 from benchmarks.workloads import Workload
 
@@ -35,10 +35,11 @@ class Settings:
 @contextmanager
 def serve(program: str, settings: Settings, model: Model) -> Iterator[server.Server]:
     with tempfile.TemporaryDirectory() as repository:
-        folder = Path(repository, model.name)
-        (folder / "1").mkdir(parents=True)
-        (folder / "1" / "model.onnx").write_bytes(model.file)
-        (folder / "config.pbtxt").write_text(_config(model, settings))
+        for each in model.with_members:
+            folder = Path(repository, each.name)
+            (folder / "1").mkdir(parents=True)
+            (folder / "1" / each.file_name).write_bytes(each.file)
+            (folder / "config.pbtxt").write_text(_config(each, settings))
         command = [
             program,
             f"--model-repository={repository}",
@@ -81,11 +82,19 @@ def _batching_choices(workload: Workload) -> list[Settings]:
 
 
 def _config(model: Model, settings: Settings) -> str:
+    def tensor(side: str, name: str, shape: Shape) -> str:
+        return f'{side} {{ name: "{name}" data_type: TYPE_FP32 dims: {_dims(shape)} }}'
+
     lines = [
-        'backend: "onnxruntime"',
         f"max_batch_size: {MAX_BATCH}",
-        f'input {{ name: "{INPUT}" data_type: TYPE_FP32 dims: {_dims(model.input_shape)} }}',
-        f'output {{ name: "{OUTPUT}" data_type: TYPE_FP32 dims: {_dims(model.output_shape)} }}',
+        *(tensor("input", name, model.input_shape) for name in model.inputs),
+        tensor("output", OUTPUT, model.output_shape),
+    ]
+    if model.steps:
+        steps = "\n".join(map(_step, model.steps))
+        return "\n".join([*lines, 'platform: "ensemble"', f"ensemble_scheduling {{ {steps} }}"])
+    lines += [
+        f'backend: "{"onnxruntime" if model.format == "onnx" else model.format}"',
         f"instance_group {{ kind: KIND_CPU count: {settings.instances} }}",
         # The default is a spinning thread for each core of the machine, and Triton has one core.
         'parameters { key: "intra_op_thread_count" value { string_value: "1" } }',
@@ -96,6 +105,15 @@ def _config(model: Model, settings: Settings) -> str:
             f" preferred_batch_size: {settings.preferred_size} }}"
         )
     return "\n".join(lines)
+
+
+def _step(step: Step) -> str:
+    maps = [("input", *pair) for pair in zip(step.model.inputs, step.reads, strict=True)]
+    maps.append(("output", OUTPUT, step.writes))
+    entries = " ".join(
+        f'{side}_map {{ key: "{key}" value: "{value}" }}' for side, key, value in maps
+    )
+    return f'step {{ model_name: "{step.model.name}" model_version: -1 {entries} }}'
 
 
 def _dims(shape: Shape) -> list[int]:

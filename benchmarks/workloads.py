@@ -28,6 +28,7 @@ def build(seed: int) -> list[Workload]:
     row = (rng.standard_normal((1, 63), np.float32),)
     mixed = tuple(rng.standard_normal((1, n, 16), np.float32) for n in range(4, 36, 4))
     large = (rng.standard_normal((1, 3, 160, 160), np.float32),)
+    chain, fan_out, python = models.chain(rng), models.fan_out(rng), models.after_python(rng)
     binary, json, grpc = Protocol.BINARY, Protocol.JSON, Protocol.GRPC
     return [
         Workload("mlp-binary", "MLP", mlp, binary, 64, row),
@@ -40,4 +41,8 @@ def build(seed: int) -> list[Workload]:
         Workload("large-binary", "307 kB tensor", image, binary, 8, large),
         Workload("large-grpc", "307 kB tensor", image, grpc, 8, large),
         Workload("large-json", "307 kB tensor", image, json, 8, large),
+        Workload("chain-binary", "Ten steps in a row", chain, binary, 64, row),
+        Workload("fan-binary", "Ten steps, fanning out", fan_out, binary, 64, row),
+        Workload("fan-grpc", "Ten steps, fanning out", fan_out, grpc, 64, row),
+        Workload("python-binary", "A Python step, then the MLP", python, binary, 64, row),
     ]

@@ -27,7 +27,7 @@ def template(model: InferenceModel, revision: str, settings: Settings) -> Object
         "/tmp": {"name": "tmp", "emptyDir": {}},
         **{_folder(volume): volume for volume in sources.values()},
     }
-    secret = spec.source.secret_name
+    secret = spec.source and spec.source.secret_name
     container = {
         "name": CONTAINER,
         "image": pod.image or (settings.cuda_image if cuda else settings.cpu_image),
@@ -92,7 +92,7 @@ def template(model: InferenceModel, revision: str, settings: Settings) -> Object
 
 def source_config_maps(model: InferenceModel) -> list[str]:
     """The ConfigMaps that `source` names, each once, in the order that numbers their copies."""
-    locations = model.spec.source.locations
+    locations = model.spec.locations
     return sorted({location.root for location in locations if location.scheme == "configmap"})
 
 
@@ -110,7 +110,7 @@ def leaves_gpu_idle(template: Object) -> bool:
 def _source_volumes(model: InferenceModel, revision: str) -> dict[str, Object]:
     copied = source_config_maps(model)
     volumes: dict[str, Object] = {}
-    for location in model.spec.source.locations:
+    for location in model.spec.locations:
         if not location.volume or location.volume in volumes:
             continue
         volume: Object = {"name": f"source-{len(volumes)}"}

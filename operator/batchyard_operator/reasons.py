@@ -15,6 +15,7 @@ class Reason(enum.Enum):
 
     # Where pods differ, the first reason from here on is the one that is reported.
     INVALID_SPEC = "InvalidSpec", STALLED
+    UNSUPPORTED = "Unsupported", STALLED
     NAME_TAKEN = "NameTaken", STALLED
     WRITE_REFUSED = "WriteRefused", STALLED
     LOAD_FAILED = "LoadFailed", STALLED

@@ -113,6 +113,8 @@ class Reconciler:
         verdict = admission.check(stored, in_cluster=True)
         if verdict.model is None:
             return status.invalid(verdict.problems)
+        if verdict.model.spec.members:
+            return status.UNSUPPORTED
         sources = {}
         if names := pods.source_config_maps(verdict.model):
             # Noted before they are read, so that an edit in between is not missed.

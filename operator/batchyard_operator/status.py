@@ -22,6 +22,12 @@ from batchyard_operator.reasons import Finding, Reason
 # Kubernetes' limit for a condition's message is 32 kB; this leaves room for wide characters.
 _LONGEST_MESSAGE = 8000
 
+UNSUPPORTED = Finding(
+    Reason.UNSUPPORTED,
+    "This release checks ensembles and models with calls, but gives them no pods. Run the model "
+    "and its members in one process with `batchyard serve`.",
+)
+
 
 def invalid(problems: Sequence[Problem]) -> Finding:
     return Finding(Reason.INVALID_SPEC, report("The spec", problems))

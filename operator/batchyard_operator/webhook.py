@@ -19,7 +19,7 @@ from aiohttp import web
 from batchyard_operator import certificates, review
 from batchyard_operator.certificates import Credential
 from batchyard_operator.cluster import ApiError, Cluster
-from batchyard_operator.objects import SECRET, WEBHOOKS, Ref, dig
+from batchyard_operator.objects import MODEL, SECRET, WEBHOOKS, Ref, dig
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ class Identity:
             await self._cluster.replace(None, ref, configuration)
 
 
-def application(stopping: asyncio.Event) -> web.Application:
+def application(cluster: Cluster, stopping: asyncio.Event) -> web.Application:
     async def validate(request: web.Request) -> web.Response:
         try:
             asked = await request.json()
@@ -93,7 +93,14 @@ def application(stopping: asyncio.Event) -> web.Application:
             asked = None
         if not (dig(asked, "request", "uid") and dig(asked, "request", "operation")):
             raise web.HTTPBadRequest(text="expected an AdmissionReview")
-        response = web.json_response(review.answer(asked))
+        namespace = asked["request"].get("namespace")
+        try:
+            answer = await review.answer(
+                asked, lambda name: cluster.get(namespace, Ref(MODEL, name))
+            )
+        except OSError as error:
+            raise web.HTTPServiceUnavailable(text=f"cannot read a member: {error}") from None
+        response = web.json_response(answer)
         if stopping.is_set():
             # The API server would otherwise keep this connection until it breaks under a request.
             response.force_close()
@@ -112,7 +119,7 @@ async def run(cluster: Cluster, namespace: str, name: str, port: int) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     identity = Identity(cluster, namespace, name)
-    runner = web.AppRunner(application(stopping), access_log=None)
+    runner = web.AppRunner(application(cluster, stopping), access_log=None)
     await runner.setup()
     try:
         while not stopping.is_set():

@@ -253,3 +253,10 @@ def test_a_deletion_that_no_watch_reported_is_found_by_the_resync(serving):
     asyncio.run(serving.reconciler.resync())
     serving.reconcile()
     assert serving.selected == serving.status["servingRevision"]
+
+
+def test_a_model_that_needs_others_says_that_it_gets_no_pods(world):
+    world.apply(format="python", calls=["other"])
+    world.settle()
+    assert world.ready["reason"] == "Unsupported"
+    assert "targetRevision" not in world.status

@@ -12,7 +12,8 @@ from cryptography import x509
 
 from batchyard_operator import certificates, webhook
 from batchyard_operator.cluster import ApiError, Cluster
-from batchyard_operator.objects import SECRET, WEBHOOKS
+from batchyard_operator.objects import MODEL, SECRET, WEBHOOKS
+from tests.ensembles.support import chain, ensemble
 from tests.operator.fakes import KEY, NOW, FakeApi, manifest
 
 GOOD, BAD = manifest(), manifest(gpu=1, batchin={})
@@ -20,12 +21,17 @@ HOST = f"hook.{KEY.namespace}.svc"
 
 
 def review(operation: str, new: dict | None, old: dict | None = None) -> dict:
-    return {"request": {"uid": "7", "operation": operation, "object": new, "oldObject": old}}
+    request = {"uid": "7", "operation": operation, "object": new, "oldObject": old}
+    return {"request": request | {"namespace": KEY.namespace}}
 
 
-def post(body: object, path: str = webhook.PATH) -> tuple[int, dict | None]:
+def post(
+    body: object, path: str = webhook.PATH, api: FakeApi | None = None
+) -> tuple[int, dict | None]:
     async def main():
-        async with Client(Server(webhook.application(asyncio.Event()))) as client:
+        async with Client(
+            Server(webhook.application(Cluster((api or FakeApi()).send), asyncio.Event()))
+        ) as client:
             reply = await client.post(path, json=body)
             return reply.status, (await reply.json())["response"] if reply.ok else None
 
@@ -55,6 +61,21 @@ def test_a_denial_has_every_problem_and_its_fix():
     assert message.startswith('InferenceModel "net" has ')
     assert 'did you mean "batching"?' in message
     assert "write gpu: {count: 1}" in message
+
+
+def test_an_ensemble_is_judged_against_the_members_that_are_stored():
+    api, wide = FakeApi(), ["batch", 4]
+
+    def judged(**spec):
+        return post(review("CREATE", ensemble(chain("inner"), **spec)), api=api)[1]
+
+    assert judged()["allowed"]
+    assert '"inner", which is not there' in judged()["warnings"][0]
+    api.put(MODEL, ensemble(chain("leaf"), "inner", wide))
+    assert judged(shape=wide) == {"uid": "7", "allowed": True, "warnings": []}
+    assert 'FP32 [batch,4] as input "x" of steps[0] ("inner")' in judged()["status"]["message"]
+    api.put(MODEL, ensemble(chain("m"), "leaf", wide))
+    assert "a cycle: m -> inner -> leaf -> m" in judged(shape=wide)["status"]["message"]
 
 
 def test_what_is_not_a_review_on_the_right_path_is_not_admitted():
@@ -150,7 +171,7 @@ def test_a_listening_server_takes_up_the_new_certificate(api):
 
     async def main() -> None:
         await replica.refresh(now - certificates.RENEWED_AFTER)
-        server = Server(webhook.application(asyncio.Event()))
+        server = Server(webhook.application(Cluster(FakeApi().send), asyncio.Event()))
         await server.start_server(ssl=replica.context)
         for moment in (now, now + certificates.ALONE_AFTER):
             await replica.refresh(moment)

@@ -31,6 +31,8 @@ rules:
     resources: [validatingwebhookconfigurations]
     resourceNames: [batchyard-webhook]
     verbs: [get, update]
+  # To check an ensemble against its members.
+  - {apiGroups: [batchyard.dev], resources: [inferencemodels], verbs: [get]}
 ---
 {{ include "batchyard.binding" $clusterWide }}
 ---
