@@ -1,6 +1,8 @@
 """However a request is encoded, remembered headers give what a first reading gives."""
 
+import gc
 import random
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -136,6 +138,17 @@ def test_values_that_need_checking_are_checked_every_time():
     for _ in range(3):
         assert reading(reader, message("BOOL", [1], [b"\1"]).SerializeToString(), model)[-1]
     assert "0 and 1" in reading(reader, message("BOOL", [1], [b"\2"]).SerializeToString(), model)
+
+
+def test_remembered_requests_do_not_keep_their_model_in_memory():
+    reader, model = Reader(), model_of({"x": "FP32"})
+    sent = message("FP32", [1], [bytes(4)]).SerializeToString()
+    for _ in range(2):
+        reading(reader, sent, model)
+    model = weakref.ref(model)
+    gc.collect()
+    assert reader.recognise(sent)
+    assert model() is None
 
 
 def test_a_remembered_request_goes_to_the_model_that_has_the_name_now(serve, tmp_path):

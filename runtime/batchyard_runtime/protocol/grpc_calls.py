@@ -40,7 +40,7 @@ class DeadlineError(ServingError):
 class Inference:
     """One request. Unless it is cancelled, `respond` gets its result once, perhaps at once."""
 
-    __slots__ = ("_catalog", "_plan", "_reader", "_request", "_respond", "id")
+    __slots__ = ("_catalog", "_reader", "_request", "_respond", "_scheduler", "_writer", "id")
 
     def __init__(self, catalog: Catalog, reader: Reader, respond: Respond) -> None:
         self._catalog = catalog
@@ -55,13 +55,14 @@ class Inference:
         try:
             if known := self._reader.recognise(data):
                 plan, self.id, values = known
-                model = self._catalog.serving(plan.model.name, plan.version)
-            if not known or model is not plan.model:
+                model = self._catalog.serving(plan.name, plan.version)
+            if not known or not model or model is not plan.model():
                 message = grpc_methods.parse(INFER, data)
                 self.id = message.id
                 model = self._catalog.serving(message.model_name, message.model_version)
                 plan, values = self._reader.read(model, message, data)
-            self._plan = plan
+            self._scheduler = model.scheduler
+            self._writer = plan.writer
             request = Request(plan.call, values, plan.call.layout.size or len(data), self)
             request.id, request.parameters = self.id, plan.parameters
             if deadline != math.inf and deadline <= monotonic_ns():
@@ -77,11 +78,11 @@ class Inference:
     def cancel(self) -> None:
         if request := self._request:
             self._request = None
-            self._plan.model.scheduler.abandon(request)
+            self._scheduler.abandon(request)
 
     def answer(self, outputs: list[Array]) -> None:
         self._request = None
-        self._respond(self._plan.writer.write(self.id, outputs))
+        self._respond(self._writer.write(self.id, outputs))
 
     def fail(self, error: ServingError) -> None:
         self._request = None

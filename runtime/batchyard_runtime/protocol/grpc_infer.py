@@ -1,6 +1,7 @@
 """A gRPC inference request, with raw or typed tensors."""
 
 import contextlib
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from struct import Struct
@@ -29,9 +30,11 @@ _ID, _INPUTS, _RAW_INPUTS, _CONTENTS = 3, 5, 7, 5
 class Plan:
     """What like requests ask for, and how to write their replies."""
 
-    model: Model
+    model: weakref.ref[Model]
+    """Weak, so that being remembered does not keep an unloaded model in memory."""
+    name: str
     version: str
-    """As the request gives it, which may be not at all."""
+    """These two as the request gives them."""
     call: Call
     parameters: Parameters
     writer: Writer
@@ -80,7 +83,7 @@ class Reader:
         message.ClearField("id")
         key = message.SerializeToString(deterministic=True), bool(raw)
         plan = self._by_header.get(key)
-        if plan is None or plan.model is not model:
+        if plan is None or plan.model() is not model:
             plan = _plan(model, message, raw=bool(raw))
             if len(key[0]) <= _LONGEST_REMEMBERED:
                 self._by_header.keep(key, plan)
@@ -117,10 +120,9 @@ class Reader:
 
 
 def _packed(data: bytes, tensor: slice, slot: Slot) -> slice:
+    """Where all of the values are. Any that are not packed make `find` raise."""
     (contents,) = grpc_wire.find(data, _CONTENTS, tensor)
     (place,) = grpc_wire.find(data, PACKED_AS_RAW[slot.tensor.datatype], contents)
-    if place.stop - place.start != slot.count * slot.dtype.itemsize:
-        raise ValueError("some of the values are elsewhere")
     return place
 
 
@@ -140,7 +142,8 @@ def _plan(model: Model, header: Any, *, raw: bool) -> Plan:
     }
     wanted = [outputs.wanted(model, name, classes.get(name, 0)) for name in call.outputs]
     writer = Writer(model, wanted, settings, raw=raw)
-    return Plan(model, header.model_version, call, parameters.for_model(settings), writer)
+    passed = parameters.for_model(settings)
+    return Plan(weakref.ref(model), header.model_name, header.model_version, call, passed, writer)
 
 
 def _settings(given: Mapping[str, Any]) -> dict[str, object]:

@@ -24,12 +24,14 @@ class Messages:
         """The next message's, once its prefix has been read."""
         self.compressed = False
 
-    def add(self, data: bytes) -> None:
+    def add(self, data: bytes) -> bool:
+        """Returns whether the next message is known to need more."""
         self.size += len(data)
         if self._parts and len(self._parts[-1]) < _SHORTEST_PART:
             self._parts[-1] += data
         else:
             self._parts.append(data)
+        return self.size < (self.length or 0)
 
     def has_whole(self) -> bool:
         """Raises a ServingError as soon as the prefix shows that the message cannot be taken."""
@@ -67,6 +69,10 @@ class Messages:
 
     def _cut(self, size: int) -> bytes:
         self.size -= size
+        if not self.size:
+            whole = b"".join(self._parts)
+            self._parts.clear()
+            return whole
         taken = []
         while size:
             part = self._parts.popleft()

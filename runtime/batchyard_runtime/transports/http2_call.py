@@ -12,6 +12,9 @@ from batchyard_runtime.protocol.grpc_service import Streaming, Unary, Unimplemen
 from batchyard_runtime.transports.grpc_heads import Head
 from batchyard_runtime.transports.grpc_messages import Messages
 
+WINDOW = 2**20
+"""The bytes that a call may send before it hears from the server."""
+
 # Past this many bytes of unfinished requests on a connection, its calls take turns to send.
 _CROWDED_BYTES = 64 * 2**20
 # Each call may still fill its window. Past this, and the largest request, calls are turned away.
@@ -67,7 +70,7 @@ class Call:
     @property
     def half_sent(self) -> bool:
         """Whether the caller has begun a request, and is free to finish it."""
-        if self._all_received or self._blocked or self._owed:
+        if self._all_received or self._blocked or self in self._link.held:
             return False
         return not self._streaming or self._has_part
 
@@ -84,10 +87,15 @@ class Call:
                 return
         if not self._messages:
             self._messages = Messages(self._head.encoding, link.largest_request)
-        self._messages.add(data)
-        self._owed += len(data)
-        self._all_received, self.silent_sweeps = last, 0
-        self.advance()
+        unfinished, size = self._messages.add(data), len(data)
+        self._owed += size
+        self._counted += size
+        link.buffered += size
+        self.silent_sweeps = 0
+        # Most frames of a large request change nothing.
+        if last or not unfinished or self._owed > WINDOW // 4 or link.buffered > _CROWDED_BYTES:
+            self._all_received = last
+            self.advance()
 
     def advance(self) -> None:
         """Take the requests that there is room for. If any must wait, this is called again."""
@@ -105,6 +113,7 @@ class Call:
         waits = self._blocked or (link.buffered > _CROWDED_BYTES and not self._has_turn())
         if not waits:
             link.acknowledge(self._stream, self._owed)
+            link.held.pop(self, None)
             self._owed = 0
         elif link.buffered > (most := _MOST_BUFFERED_BYTES + link.largest_request):
             text = f"the connection has over {spell_bytes(most)} of requests on their way"

@@ -18,10 +18,9 @@ from batchyard_runtime.protocol.grpc_service import LONGEST_HEADERS, Service
 from batchyard_runtime.transports import grpc_heads
 from batchyard_runtime.transports.grpc_heads import OK, REPLY, Head, Headers
 from batchyard_runtime.transports.grpc_messages import PREFIX
-from batchyard_runtime.transports.http2_call import Call
+from batchyard_runtime.transports.http2_call import WINDOW, Call
 
 MOST_CALLS = 4096
-_CALLS_WINDOW = 2**20
 # Calls are held back one by one; a tight window for all would let one of them stall the others.
 _CONNECTIONS_WINDOW = 2**31 - 1
 # With this much of its replies unsent, a connection's further requests wait.
@@ -85,7 +84,7 @@ class Connection(asyncio.Protocol):
         self._h2.initiate_connection(
             {
                 Setting.MAX_CONCURRENT_STREAMS: MOST_CALLS,
-                Setting.INITIAL_WINDOW_SIZE: _CALLS_WINDOW,
+                Setting.INITIAL_WINDOW_SIZE: WINDOW,
                 Setting.MAX_HEADER_LIST_SIZE: LONGEST_HEADERS,
             }
         )

@@ -9,6 +9,7 @@ from batchyard_runtime.transports.http2_connection import Connection
 
 _BACKLOG = 4096
 _SWEEP_SECONDS = 1.0
+_KEPT_FREE_BYTES = 16 * 2**20
 
 
 class Http2Server:
@@ -20,6 +21,9 @@ class Http2Server:
         self.connections = set[Connection]()
 
     async def start(self, port: int) -> int:
+        # glibc keeps free memory up to twice the largest block that it has unmapped. Otherwise it
+        # would return the frames of every large batch to the system, and fault them in again.
+        bytes(_KEPT_FREE_BYTES // 2)
         self._listener = await asyncio.get_running_loop().create_server(
             lambda: Connection(self._service, self._settings.max_request_bytes, self.connections),
             self._settings.host,
