@@ -7,7 +7,7 @@ import time
 import numpy as np
 import pytest
 
-from batchyard_runtime.errors import RefusedByModelError, ServingError
+from batchyard_runtime.errors import BadRequestError, ServingError
 from batchyard_runtime.scheduling.request import Callbacks
 from tests.ensembles.support import ensemble, step
 from tests.support.graphs import graph, node
@@ -15,6 +15,22 @@ from tests.support.manifests import tensor
 
 PRIME = 1_000_003
 CALLERS = 300
+IN_PYTHON = """
+import json
+import triton_python_backend_utils as pb
+
+class TritonPythonModel:
+    def execute(self, requests):
+        return [self.respond(request) for request in requests]
+
+    def respond(self, request):
+        x, k = (pb.get_input_tensor_by_name(request, name).as_numpy() for name in "xk")
+        assert json.loads(request.parameters()) == {{"caller": request.request_id()}}
+        if ((x + 1) % {fussy} == 0).any():
+            return pb.InferenceResponse(error=pb.TritonError("no", pb.TritonError.INVALID_ARG))
+        y, z = ({a} * x + k) % {prime}, (x + {b}) % {prime}
+        return pb.InferenceResponse([pb.Tensor("y", y), pb.Tensor("z", z)])
+"""
 
 
 class Arithmetic:
@@ -27,10 +43,10 @@ class Arithmetic:
     def evaluate(self, inputs, outputs):
         x, k = inputs["x"], inputs["k"]
         if ((x + 1) % self.fussy == 0).any():
-            raise RefusedByModelError
+            raise BadRequestError
         return {"y": (self.a * x + k) % PRIME, "z": (x + self.b) % PRIME}
 
-    def member(self, dice):
+    def member(self, dice, python_file=None):
         nodes = [
             node("Add", "x one", "next"),
             node("Mod", "next fussy", "rest"),
@@ -60,6 +76,10 @@ class Arithmetic:
             tensor(name, "INT64", ["batch" if batching else "rows", "n"]) for name in "xkyz"
         )
         spec = {"batching": batching, "instances": dice.randint(1, 3)}
+        if python_file:
+            python_file.write_text(IN_PYTHON.format(**weights))
+            spec |= {"format": "python", "source": {"uri": str(python_file)}}
+            spec["batching"] = batching and {**batching, "pad": None}
         return graph(nodes, [x, k], [y, z], zero=0, one=1, **weights), spec
 
 
@@ -122,7 +142,7 @@ def slow_down(model, dice):
 async def crowd(served, models, dice):
     """Each caller's model, inputs, outputs, whether it left, and all that it heard."""
     callers, rng = [], np.random.default_rng(dice.randrange(2**32))
-    for _ in range(CALLERS):
+    for caller in map(str, range(CALLERS)):
         name = dice.choice(["m", "m", "m", *models])
         model, heard = served[name], []
         most = model.spec.batching.max_size if model.spec.batching else 4
@@ -132,7 +152,13 @@ async def crowd(served, models, dice):
         )
         inputs = {each: rng.integers(PRIME, size=shape) for each in "xk"}
         outputs = dice.choice([("y",), ("z",), ("z", "y"), ("z", "y")])
-        request = model.submit(inputs, outputs, Callbacks(heard.append, heard.append))
+        request = model.submit(
+            inputs,
+            outputs,
+            Callbacks(heard.append, heard.append),
+            request_id=caller,
+            parameters={"caller": caller},
+        )
         if leaves := dice.random() < 0.1:
             asyncio.get_running_loop().call_later(
                 dice.random() / 200, model.scheduler.abandon, request
@@ -146,16 +172,17 @@ async def crowd(served, models, dice):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_every_caller_gets_what_a_plain_evaluation_gives(serve_all, seed):
+def test_every_caller_gets_what_a_plain_evaluation_gives(serve_all, tmp_path, seed):
     dice = random.Random(seed)
     members = {f"net{index}": Arithmetic(dice) for index in range(4)}
     inner = Graph(dice, members)
     graphs = {"m": Graph(dice, members | {"inner": inner}), "inner": inner}
+    in_python = {"net3": tmp_path / "model.py"} if seed % 2 else {}
     served = serve_all(
         *(each.manifest(dice, name) for name, each in graphs.items()),
-        **{name: each.member(dice) for name, each in members.items()},
+        **{name: each.member(dice, in_python.get(name)) for name, each in members.items()},
     )
-    for name in dice.sample(list(members), 2):
+    for name in "net0", "net1":
         slow_down(served[name], random.Random(seed))
 
     models, answered = members | graphs, 0
@@ -164,11 +191,12 @@ def test_every_caller_gets_what_a_plain_evaluation_gives(serve_all, seed):
         try:
             made = models[name].evaluate(inputs, outputs)
             expected = [made[each].tolist() for each in outputs]
-        except RefusedByModelError:
-            expected = RefusedByModelError
+        except BadRequestError:
+            expected = BadRequestError
         for result in heard:
             answered += not isinstance(result, ServingError)
-            assert expected == (
-                type(result) if isinstance(result, ServingError) else [a.tolist() for a in result]
-            )
+            if expected is BadRequestError:
+                assert isinstance(result, BadRequestError)
+            else:
+                assert [array.tolist() for array in result] == expected
     assert answered > CALLERS // 4

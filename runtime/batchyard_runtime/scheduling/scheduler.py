@@ -20,6 +20,7 @@ from batchyard_runtime.errors import (
     UnavailableError,
     for_caller,
 )
+from batchyard_runtime.scheduling import turns
 from batchyard_runtime.scheduling.instances import Instances
 from batchyard_runtime.scheduling.ordering import Ordering
 from batchyard_runtime.scheduling.pieces import Pieces
@@ -27,8 +28,6 @@ from batchyard_runtime.scheduling.queue import Queue
 from batchyard_runtime.scheduling.request import Outcome, Request
 from batchyard_runtime.scheduling.statistics import Statistics
 
-# How long the loop starts batches, some of which it runs itself, before it reads sockets again.
-_TURN_NS = 2_000_000
 # Looking for requests that have timed out reads the whole queue, so it is not done more often.
 _EXPIRY_STEP_NS = 5_000_000
 
@@ -40,7 +39,7 @@ class Scheduler:
         self._instances, self._queue, self._statistics = instances, queue, statistics
         self._max_rows = spec.batching.max_size if spec.batching else 1
         self._ordering = Ordering() if spec.batching and spec.batching.preserve_order else None
-        self._loop = asyncio.get_running_loop()
+        self._loop, self._turns = asyncio.get_running_loop(), turns.of_running_loop()
         self._overflow = deque[Request]()
         """A burst that found the queue full but an instance free, until the next dispatch."""
         self._refusal = ""
@@ -121,29 +120,29 @@ class Scheduler:
             self._dispatch_soon()
 
     def _dispatch_soon(self) -> None:
-        # After this turn of the loop, so that all that it reads becomes one batch.
         if not self._dispatch_is_next:
             self._dispatch_is_next = True
-            self._loop.call_soon(self._dispatch)
+            self._turns.add(self._dispatch)
 
-    def _dispatch(self) -> None:
+    def _dispatch(self, until: int) -> None:
         if self._delay_timer:
             self._delay_timer.cancel()
             self._delay_timer = None
-        queue, began, out_of_time = self._queue, monotonic_ns(), False
+        queue, started, out_of_time = self._queue, False, False
         while True:
             if self._overflow:
                 self._take_in_overflow()
             if not queue.requests or not (room := self._instances.room()):
                 break
             now = monotonic_ns()
-            if out_of_time := now - began > _TURN_NS:
+            if out_of_time := started and now > until:
                 break
             if now >= self._next_expiry:
                 self._expire()
             # A full queue does not wait out the delay.
             elif batch := queue.take(math.inf if self._overflow else now, room):
                 self._instances.start(batch, self._deliver)
+                started = True
             else:
                 wait = (queue.next_due() - now) / 1e9
                 self._delay_timer = self._loop.call_later(wait, self._dispatch_soon)
