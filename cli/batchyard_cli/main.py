@@ -9,10 +9,13 @@ import typer
 from typer import Argument, Option
 
 from batchyard_api import __version__, quantities
-from batchyard_runtime.settings import Device, Settings, Storage
+from batchyard_cli import tritonserver
+from batchyard_cli.tritonserver import Flags
+from batchyard_runtime.findings import NOT_SERVED
+from batchyard_runtime.settings import Device, GrpcTransport, Repositories, Settings, Storage
 
 app = typer.Typer(
-    help="Serve ONNX models with dynamic batching, to Triton's clients.",
+    help="Serve ONNX models, Python models and ensembles, to Triton's clients.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -27,7 +30,7 @@ class Output(StrEnum):
 
 
 Paths = Annotated[
-    list[Path],
+    list[Path] | None,
     Argument(
         metavar="PATH...",
         help="Manifests, folders of them, or - for standard input.",
@@ -35,6 +38,16 @@ Paths = Annotated[
         allow_dash=True,
     ),
 ]
+ModelRepositories = Annotated[
+    list[str] | None,
+    Option(
+        "--model-repository",
+        "--model-store",
+        metavar="DIR",
+        help="A Triton model repository, instead of manifests. Repeatable.",
+    ),
+]
+ConfigOnly = Annotated[bool, Option("--config-only", help="Read no model files, and run no code.")]
 Recursive = Annotated[bool, Option("--recursive", "-R", help="Also read the folders in folders.")]
 Mounts = Annotated[
     list[str] | None,
@@ -64,38 +77,86 @@ def _common(
     pass
 
 
-@app.command()
+@app.command(cls=tritonserver.Command)
 def validate(
-    paths: Paths,
-    config_only: Annotated[
-        bool, Option("--config-only", help="Skip the checks against model files.")
-    ] = False,
+    context: typer.Context,
+    paths: Paths = None,
+    model_repository: ModelRepositories = None,
+    config_only: ConfigOnly = False,
     output: Annotated[Output, Option("--output", "-o", help="The report's form.")] = Output.TEXT,
     recursive: Recursive = False,
     mount: Mounts = None,
     cache_dir: CacheDir = None,
 ) -> None:
-    """Check manifests as the cluster would, and against their model files.
+    """Check manifests or a Triton repository, and their model files.
 
-    Exits with 0 if all are valid, 1 if any is not, and 2 for a wrong command line.
+    Exits with 0 if all are valid, 1 if any is not, 2 for a wrong command line, and 3 if a
+    repository is valid for Triton but not all of it is served.
     """
-    from batchyard_cli import validation
+    storage = None if config_only else _storage(mount, cache_dir)
+    if chosen := _repositories(context.obj, paths, model_repository):
+        from batchyard_cli import repositories
 
-    storage = _storage(mount, cache_dir)
-    report = validation.validate(
-        paths, recursive=recursive, storage=None if config_only else storage
-    )
+        report = repositories.validate(chosen, config_only=config_only)
+    else:
+        from batchyard_cli import validation
+
+        report = validation.validate(paths or [], recursive=recursive, storage=storage)
     typer.echo(report.as_json() if output is Output.JSON else report.as_text())
-    raise typer.Exit(0 if report.valid else 1)
+    raise typer.Exit(report.exit_code)
 
 
-@app.command()
+@app.command("import", cls=tritonserver.Command)
+def import_(
+    context: typer.Context,
+    folders: Annotated[list[str], Argument(metavar="DIR...", help="Triton model repositories.")],
+    source_prefix: Annotated[
+        str | None,
+        Option(
+            metavar="URI",
+            help="Where the repository will be, such as pvc://models. By default, where it is.",
+        ),
+    ] = None,
+    gpu: Annotated[
+        bool, Option("--gpu", help="Give a GPU to models that leave the choice to the server.")
+    ] = False,
+    config_only: ConfigOnly = False,
+) -> None:
+    """Print a Triton repository as manifests.
+
+    What is left out, and why, goes to standard error. Exits as validate does.
+    """
+    from batchyard_api import locations
+    from batchyard_cli import repositories
+
+    chosen = _repositories(context.obj, None, folders)
+    assert chosen
+    try:
+        if source_prefix and locations.parse(source_prefix).scheme == "configmap":
+            raise ValueError("a ConfigMap has no folders; use a volume")
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--source-prefix") from None
+    text, report = repositories.as_manifests(
+        chosen, source_prefix, gpu=gpu, config_only=config_only
+    )
+    typer.echo(text.encode(), nl=False)
+    if report.warnings or not report.valid:
+        typer.echo(report.as_text(), err=True)
+    raise typer.Exit(report.exit_code)
+
+
+@app.command(cls=tritonserver.Command, epilog=tritonserver.HELP)
 def serve(
-    paths: Paths,
+    context: typer.Context,
+    paths: Paths = None,
+    model_repository: ModelRepositories = None,
     host: Annotated[str, Option(help="The address to listen on; 0.0.0.0 for all.")] = Settings.host,
     http_port: Annotated[int, Option(min=0, max=65535)] = Settings.http_port,
     grpc_port: Annotated[int, Option(min=0, max=65535)] = Settings.grpc_port,
     metrics_port: Annotated[int, Option(min=0, max=65535)] = Settings.metrics_port,
+    grpc_transport: Annotated[
+        GrpcTransport, Option(help="The library under the gRPC port. grpcio is much slower.")
+    ] = Settings.grpc_transport,
     device: Annotated[
         Device | None,
         Option(
@@ -134,12 +195,15 @@ def serve(
     mount: Mounts = None,
     cache_dir: CacheDir = None,
 ) -> None:
-    """Serve manifests over HTTP and gRPC in one process, with no cluster."""
+    """Serve manifests or a Triton repository in one process, with no cluster."""
+    flags: Flags = context.obj
     settings = Settings(
+        repositories=_repositories(flags, paths, model_repository),
         host=host,
         http_port=http_port,
         grpc_port=grpc_port,
         metrics_port=metrics_port,
+        grpc_transport=grpc_transport,
         device=device,
         storage=_storage(mount, cache_dir),
         max_request_bytes=_size(max_request_bytes),
@@ -150,7 +214,39 @@ def serve(
     )
     from batchyard_cli import serving
 
-    serving.serve(paths, settings, recursive=recursive, termination_log=termination_log)
+    try:
+        serving.start_log(flags)
+    except OSError as error:
+        raise typer.BadParameter(str(error), param_hint="--log-file") from None
+    serving.serve(
+        paths or [], flags.applied(settings), recursive=recursive, termination_log=termination_log
+    )
+
+
+def _repositories(
+    flags: Flags, paths: list[Path] | None, folders: list[str] | None
+) -> Repositories | None:
+    if bool(paths) == bool(folders):
+        fault = "give manifests or a repository" + ", not both" * bool(paths)
+        raise typer.BadParameter(fault, param_hint="PATH... or --model-repository")
+    refusals = flags.screen()
+    for folder in folders or []:
+        if remote := re.match(r"\w+://", folder):
+            fix = "mount or copy it, and name the folder"
+            refusals.append(
+                f"unsupported: batchyard does not read a repository at {remote[0]}; {fix}"
+            )
+        elif not Path(folder).is_dir():
+            raise typer.BadParameter(f"{folder!r} is not a folder", param_hint="--model-repository")
+    if refusals:
+        typer.echo("\n".join(refusals), err=True)
+        raise typer.Exit(NOT_SERVED)
+    chosen = flags.repositories([Path(folder) for folder in folders or []])
+    if not folders and chosen != Repositories(()):
+        raise typer.BadParameter(
+            "a flag for Triton's models needs it", param_hint="--model-repository"
+        )
+    return chosen if folders else None
 
 
 def _storage(mounts: list[str] | None, cache: Path | None) -> Storage:

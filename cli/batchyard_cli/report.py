@@ -1,4 +1,4 @@
-"""What was found in a set of manifests, for people and for programs."""
+"""What was found in a set of manifests or configs, for people and for programs."""
 
 import json
 from dataclasses import dataclass, field
@@ -7,28 +7,8 @@ from pathlib import Path
 from batchyard_api.manifests import Document
 from batchyard_api.problems import Problem, count, printable
 from batchyard_api.resource import InferenceModel
-
-
-@dataclass(frozen=True)
-class Finding:
-    file: Path
-    line: int
-    model: str | None
-    problem: Problem
-
-    def as_text(self, kind: str) -> str:
-        where = printable(
-            f"{self.file}:{self.line}: {kind}{f' in {self.model}' * bool(self.model)}"
-        )
-        return f"{where}: {self.problem.block()}"
-
-    def as_data(self) -> dict[str, object]:
-        problem = self.problem
-        return {
-            **{"file": str(self.file), "line": self.line, "model": self.model},
-            **{"path": problem.field, "found": problem.found},
-            **{"expected": problem.expected, "fix": problem.fix},
-        }
+from batchyard_runtime import findings
+from batchyard_runtime.findings import Finding
 
 
 @dataclass(frozen=True)
@@ -47,26 +27,39 @@ class Admitted:
 @dataclass
 class Report:
     admitted: list[Admitted] = field(default_factory=list)
+    passed: list[str] = field(default_factory=list)
+    """The names of the models that have nothing but warnings."""
     errors: list[Finding] = field(default_factory=list)
+    unsupported: list[Finding] = field(default_factory=list)
     warnings: list[Finding] = field(default_factory=list)
+
+    def add(self, finding: Finding) -> None:
+        lists = {"error": self.errors, "unsupported": self.unsupported, "warning": self.warnings}
+        lists[finding.kind].append(finding)
+
+    @property
+    def exit_code(self) -> int:
+        return findings.exit_code([*self.errors, *self.unsupported])
 
     @property
     def valid(self) -> bool:
-        return not self.errors
+        return not self.exit_code
 
     def as_text(self) -> str:
-        blocks = [each.as_text("error") for each in self.errors]
-        blocks += [each.as_text("warning") for each in self.warnings]
-        names = ", ".join(each.model.metadata.name for each in self.admitted)
-        verdict = (
-            f"valid: {names}" if self.valid else f"invalid: {count(len(self.errors), 'problem')}"
-        )
-        return "\n\n".join([*blocks, verdict])
+        blocks = [each.as_text() for each in (*self.errors, *self.unsupported, *self.warnings)]
+        verdict = f"valid: {', '.join(self.passed)}"
+        if self.errors:
+            verdict = f"invalid: {count(len(self.errors), 'problem')}"
+        elif self.unsupported:
+            names = dict.fromkeys(str(each.model) for each in self.unsupported)
+            verdict = f"valid for Triton, but not served: {', '.join(names)}"
+        return "\n\n".join([*blocks, printable(verdict)])
 
     def as_json(self) -> str:
         data = {
             "valid": self.valid,
             "problems": [each.as_data() for each in self.errors],
+            "unsupported": [each.as_data() for each in self.unsupported],
             "warnings": [each.as_data() for each in self.warnings],
         }
         return json.dumps(data, indent=2)

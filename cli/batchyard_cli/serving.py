@@ -1,5 +1,6 @@
 """`batchyard serve`: from paths to a running server, and from its failure to a message."""
 
+import importlib
 import logging
 import os
 import sys
@@ -7,17 +8,52 @@ from pathlib import Path
 from typing import NoReturn
 
 from batchyard_cli import validation
+from batchyard_cli.report import Admitted
+from batchyard_cli.tritonserver import Flags
+from batchyard_runtime.errors import StartError
 from batchyard_runtime.settings import Settings
 
 # Kubernetes keeps the last 4,096 bytes of a termination log; the first ones matter more.
 _LONGEST_REASON = 4000
 
 
+def start_log(flags: Flags) -> None:
+    """Raises an OSError."""
+    file = flags.text("log-file")
+    handler = logging.FileHandler(file, encoding="utf-8") if file else logging.StreamHandler()
+    silenced = {
+        n.upper() for n in ("info", "warning", "error") if not flags.switch(f"log-{n}", True)
+    }
+    handler.addFilter(lambda record: record.levelname not in silenced)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", handlers=[handler])
+    logging.getLogger("batchyard_runtime").setLevel("DEBUG" if flags.verbose else "INFO")
+
+
 def serve(
     paths: list[Path], settings: Settings, *, recursive: bool, termination_log: Path | None
 ) -> NoReturn:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("batchyard_runtime").setLevel(logging.INFO)
+    # NumPy's BLAS would start a thread for each core of the host, and nothing here uses it.
+    if "OPENBLAS_NUM_THREADS" not in os.environ:
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"
+        importlib.import_module("numpy")
+        del os.environ["OPENBLAS_NUM_THREADS"]  # Python workers would take it for the user's wish
+    try:
+        admitted = [] if settings.repositories else _admit(paths, recursive)
+
+        from batchyard_runtime import server
+        from batchyard_runtime.model import Model
+
+        server.run([Model(each.model, each.file.parent) for each in admitted], settings)
+    except StartError as error:
+        print(error, file=sys.stderr)
+        if termination_log:
+            reason = str(error).encode()[:_LONGEST_REASON].decode(errors="ignore")
+            termination_log.write_text(reason, "utf-8")
+        _exit(error.exit_code)
+    _exit(0)
+
+
+def _admit(paths: list[Path], recursive: bool) -> list[Admitted]:
     report = validation.admit(paths, recursive=recursive)
     validation.refuse_twins(
         report,
@@ -26,30 +62,10 @@ def serve(
         "give one another modelName or version",
     )
     if not report.valid:
-        _fail(report.as_text(), termination_log)
-
+        raise StartError(report.as_text())
     for warning in report.warnings:
-        print(warning.as_text("warning"), file=sys.stderr)
-
-    # NumPy's BLAS would start a thread for each core of the host, and nothing here uses it.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    from batchyard_runtime import server
-    from batchyard_runtime.model import Model
-
-    try:
-        server.run([Model(each.model, each.file.parent) for each in report.admitted], settings)
-    except server.StartError as error:
-        _fail(str(error), termination_log)
-    _exit(0)
-
-
-def _fail(reason: str, termination_log: Path | None) -> NoReturn:
-    print(reason, file=sys.stderr)
-    if termination_log:
-        termination_log.write_text(
-            reason.encode()[:_LONGEST_REASON].decode(errors="ignore"), "utf-8"
-        )
-    _exit(1)
+        print(warning.as_text(), file=sys.stderr)
+    return report.admitted
 
 
 def _exit(code: int) -> NoReturn:

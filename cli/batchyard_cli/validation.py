@@ -7,7 +7,8 @@ from pathlib import Path
 from batchyard_api import KIND, admission, manifests
 from batchyard_api.problems import FieldPath, Problem, show
 from batchyard_api.resource import InferenceModel
-from batchyard_cli.report import Admitted, Finding, Report
+from batchyard_cli.report import Admitted, Report
+from batchyard_runtime.findings import Finding
 from batchyard_runtime.settings import Storage
 
 _SUFFIXES = (".yaml", ".yml", ".json")
@@ -42,10 +43,10 @@ def admit(paths: list[Path], *, recursive: bool) -> Report:
     for (file, document), verdict in zip(documents, verdicts, strict=True):
         if verdict.model:
             report.admitted.append(Admitted(file, document, verdict.model))
+            report.passed.append(verdict.model.metadata.name)
         name = admission.identity(document.content)[1]
         for each in (*verdict.problems, *verdict.warnings):
-            finding = Finding(file, document.line_of(each.path), name and name[:63], each)
-            (report.warnings if each.warning else report.errors).append(finding)
+            report.add(Finding(file, document.line_of(each.path), name and name[:63], each))
     if not report.admitted and not report.errors:
         fix = "name a manifest, or a folder of them; -R also reads the folders in it"
         problem = Problem((), f"no {KIND}", f"a document with kind: {KIND}", fix)
@@ -95,6 +96,7 @@ def _check_files(admitted: Admitted, storage: Storage, report: Report) -> None:
                 f"{location.volume}, which only a pod can read, so the model file was not checked",
                 "a copy on this machine",
                 f"pass --mount {location.volume}=FOLDER, or --config-only",
+                warning=True,
             )
             report.warnings.append(admitted.finding(problem))
             return

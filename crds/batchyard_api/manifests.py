@@ -199,7 +199,7 @@ class _Builder:
 
 def is_plain_string(text: str) -> bool:
     """Whether kubectl is sure to read `text` as a string, if it is written with no quotes."""
-    return text not in _WORDS and text != "<<" and not re.match(r"[-+]?\.?[0-9]|[-+]?\.\w+$", text)
+    return text not in _WORDS and text != "<<" and not re.fullmatch(r"[-+.0-9][-+.:\w]*", text)
 
 
 def _scalar(event: yaml.ScalarEvent, path: FieldPath) -> object:

@@ -1,18 +1,61 @@
 """The models of one server, by the names and versions that callers use."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
 
 from batchyard_api.problems import did_you_mean, listing, show
 from batchyard_api.steps import Member
+from batchyard_runtime.custom_metrics import Registry
 from batchyard_runtime.errors import NotFoundError, UnavailableError
 from batchyard_runtime.model import Model
+from batchyard_runtime.settings import Settings
+
+
+class Control(Protocol):
+    """What changes a catalog while the server runs. Its methods raise a ServingError."""
+
+    explicit: bool
+    """Whether callers may load and unload."""
+
+    async def names(self) -> list[str]:
+        """The models that could be loaded."""
+
+    def parameters(self, name: str) -> dict[str, str]:
+        """Those in a loaded model's own config, which callers may read."""
+
+    async def load(self, name: str, config: str | None) -> None:
+        """`config` is JSON, and stands in for the model's own."""
+
+    async def unload(self, name: str, *, members: bool) -> None: ...
+
+
+@dataclass(frozen=True)
+class Absence:
+    """A version that is not served, though it was asked for once."""
+
+    version: str
+    """Empty if the model failed before its versions were known."""
+    state: str
+    reason: str = ""
+    awaited: bool = True
+    """False if it was unloaded on purpose, so that the server is ready without it."""
 
 
 class Catalog:
-    def __init__(self, models: Iterable[Model]) -> None:
+    def __init__(
+        self, models: Iterable[Model], name: str = Settings.name, *, strict_readiness: bool = True
+    ) -> None:
+        self.name = name
+        self.control: Control | None = None
+        self.absences: dict[str, list[Absence]] = {}
+        self.starting = False
+        """The models to start with are not all known or loaded yet."""
+        self._strict_readiness = strict_readiness
         self.draining = False
         """The server still answers, but tells whoever asks that it is not ready."""
         self.stopping = False
+        self.custom_metrics = Registry()
         self.replace(models)
 
     def replace(self, models: Iterable[Model]) -> None:
@@ -22,7 +65,12 @@ class Catalog:
 
     @property
     def ready(self) -> bool:
-        return not self.draining and all(model.ready for model in self.models)
+        if self.draining or self.starting:
+            return False
+        return not self._strict_readiness or (
+            all(model.ready for model in self.models)
+            and not any(each.awaited for all_ in self.absences.values() for each in all_)
+        )
 
     def is_ready(self, name: str, version: str) -> bool:
         model = self._by_name.get((name, version))
@@ -41,6 +89,15 @@ class Catalog:
     def find(self, name: str, version: str) -> Model:
         if model := self._by_name.get((name, version)):
             return model
+        for each in self.absences.get(name, []):
+            if version in ("", each.version) or not each.version:
+                # As in Triton, only a version that is known by its number is "unavailable".
+                passing = each.state == "LOADING" or (version and each.version)
+                why = each.reason or each.state.lower()
+                kind = UnavailableError if passing else NotFoundError
+                raise kind(f"model {show(name)} is not ready: {why}")
+        if self.starting:
+            raise UnavailableError(f"model {show(name)} is not loaded yet: try again shortly")
         if versions := [model.version for model in self.versions(name)]:
             found = f"model {show(name)} has no version {show(version)}"
             raise NotFoundError(f"{found}, only {', '.join(versions)}: use that, or leave it out")

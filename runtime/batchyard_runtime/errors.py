@@ -3,7 +3,7 @@
 import logging
 from typing import Self
 
-from batchyard_api.problems import Problem
+from batchyard_api.problems import Problem, printable
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +51,18 @@ class AbandonedError(ServingError):
     http_status, grpc_status, reason = 400, "CANCELLED", "CANCELED"
 
 
+class UnsupportedError(ServingError):
+    http_status, grpc_status = 501, "UNIMPLEMENTED"
+
+
+class AlreadyExistsError(ServingError):
+    http_status, grpc_status, reason = 400, "ALREADY_EXISTS", "BACKEND"
+
+
+class UnknownError(ServingError):
+    http_status, grpc_status, reason = 400, "UNKNOWN", "BACKEND"
+
+
 class InternalError(ServingError):
     http_status, grpc_status, reason = 500, "INTERNAL", "BACKEND"
 
@@ -74,3 +86,18 @@ class LoadError(Exception):
     def __init__(self, *problems: Problem) -> None:
         super().__init__("\n".join(map(str, problems)))
         self.problems = list(problems)
+
+
+def unexpected(model: str, error: Exception) -> Problem:
+    """A failure to load that is no LoadError. Its traceback goes to the log."""
+    log.error("%s: loading failed unexpectedly", model, exc_info=error)
+    found = printable(f"{type(error).__name__}: {error}")
+    return Problem((), found, "a model that loads", "see the server's log")
+
+
+class StartError(Exception):
+    """The server cannot serve what it was given. The text is for the user."""
+
+    def __init__(self, reason: str, exit_code: int = 1) -> None:
+        super().__init__(reason)
+        self.exit_code = exit_code

@@ -58,10 +58,12 @@ def members_first(models: Iterable[Model], catalog: Catalog) -> list[Model]:
     return [model for model in TopologicalSorter(needs).static_order() if model in needs]
 
 
-async def load(model: Model, catalog: Catalog, settings: Settings) -> None:
-    """The models that it names must be in `catalog`, and loaded. Raises a LoadError."""
+async def load(
+    model: Model, catalog: Catalog, settings: Settings, *, members: Catalog | None = None
+) -> None:
+    """The models that it names must be loaded, in `members` or `catalog`. Raises a LoadError."""
     began, spec = time.monotonic(), model.spec
-    model.members = _members(model, catalog)
+    model.members = _members(model, members or catalog)
     loader, folder = (
         await in_thread(lambda: _loader(spec)),
         Folder(spec, model.base, settings.storage),

@@ -20,6 +20,10 @@ def dims(shape: shapes.Shape) -> list[shapes.Axis]:
     return [shapes.ANY if shapes.is_free(axis) else axis for axis in shape]
 
 
+def data_type(datatype: str) -> str:
+    return f"TYPE_{'STRING' if datatype == 'BYTES' else datatype}"
+
+
 def of(model: Model) -> Config:
     spec = model.spec
     # In Triton's terms a model batches only if every tensor has the axis, which `dims` leaves out.
@@ -71,10 +75,9 @@ def _file_name(spec: Spec) -> str:
 
 
 def _tensor(tensor: Tensor, batches: bool) -> Config:
-    datatype = "STRING" if tensor.datatype == "BYTES" else tensor.datatype
     config: Config = {
         "name": tensor.name,
-        "data_type": f"TYPE_{datatype}",
+        "data_type": data_type(tensor.datatype),
         "is_shape_tensor": False,
     }
     if tensor.model_shape is not None:

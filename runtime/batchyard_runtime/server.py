@@ -6,25 +6,21 @@ import gc
 import logging
 import signal
 from collections.abc import Iterable
+from dataclasses import replace
 
 import uvloop
 
-from batchyard_api.problems import printable
 from batchyard_runtime import loading
 from batchyard_runtime.catalog import Catalog
-from batchyard_runtime.errors import LoadError
+from batchyard_runtime.errors import LoadError, StartError, unexpected
 from batchyard_runtime.model import Model
 from batchyard_runtime.protocol import http_routes
 from batchyard_runtime.settings import Settings
-from batchyard_runtime.transports.grpc_server import GrpcServer
+from batchyard_runtime.transports import grpc_port
 from batchyard_runtime.transports.http_connection import Site
 from batchyard_runtime.transports.http_server import HttpServer
 
 log = logging.getLogger(__name__)
-
-
-class StartError(Exception):
-    """The server cannot serve what it was given. The text is for the user."""
 
 
 def run(models: Iterable[Model], settings: Settings) -> None:
@@ -62,27 +58,38 @@ async def _run(models: Iterable[Model], settings: Settings) -> None:
 
 class Server:
     def __init__(self, models: Iterable[Model], settings: Settings) -> None:
-        self.catalog = Catalog(models)
+        self.catalog = Catalog(models, settings.name, strict_readiness=settings.strict_readiness)
+        self._controller = None
+        if settings.repositories:
+            from batchyard_runtime.triton.control import Controller
+
+            self._controller = Controller(self.catalog, settings, settings.repositories)
         self.ports: dict[str, int] = {}
         self._settings = settings
-        self._http = HttpServer(Site(self.catalog, settings, http_routes.INFERENCE))
-        self._transports: dict[str, HttpServer | GrpcServer] = {
+        self._http = HttpServer(Site(self.catalog, self._for("http"), http_routes.INFERENCE))
+        self._grpc = grpc_port.create(self.catalog, self._for("grpc"))
+        self._transports: dict[str, HttpServer | grpc_port.GrpcPort] = {
             "http": self._http,
-            "grpc": GrpcServer(self.catalog, settings),
-            "metrics": HttpServer(Site(self.catalog, settings, http_routes.METRICS)),
+            "grpc": self._grpc,
+            "metrics": HttpServer(Site(self.catalog, self._for("metrics"), http_routes.METRICS)),
         }
+
+    def _for(self, port: str) -> Settings:
+        return replace(self._settings, host=self._settings.hosts.get(port, self._settings.host))
 
     async def listen(self) -> None:
         for name, transport in self._transports.items():
+            if name in self._settings.closed_ports:
+                continue
             port = getattr(self._settings, f"{name}_port")
             try:
                 self.ports[name] = await transport.start(port)
             except OSError as error:
                 raise StartError(
-                    f"cannot listen on {self._settings.host}:{port} ({error.strerror or error}). "
+                    f"cannot listen on {self._for(name).host}:{port} ({error.strerror or error}). "
                     f"Fix: stop what is using the port, or choose another with --{name}-port"
                 ) from None
-        addresses = (f"{name} on {self._settings.host}:{port}" for name, port in self.ports.items())
+        addresses = (f"{name} on {self._for(name).host}:{at}" for name, at in self.ports.items())
         log.info("listening: %s", ", ".join(addresses))
 
     async def load(self) -> None:
@@ -90,27 +97,33 @@ class Server:
             try:
                 await loading.load(model, self.catalog, self._settings)
             except Exception as error:
-                cause = str(error)
-                if not isinstance(error, LoadError):
-                    log.exception("%s: loading failed unexpectedly", model.name)
-                    cause = printable(f"{type(error).__name__}: {error}")
+                cause = error if isinstance(error, LoadError) else unexpected(model.name, error)
                 raise StartError(f"model {model.name} failed to load: {cause}") from None
-        log.info("ready")
+        if self._controller:
+            await self._controller.start()
+        log.info("started, but some models are not served" if self.catalog.absences else "ready")
 
     def drain(self) -> None:
         """Stop being ready, and send callers elsewhere, while still answering them."""
         log.info("draining for %g s", self._settings.drain_seconds)
         self.catalog.draining = True
         self._http.retire_connections()
+        self._grpc.retire_connections()
 
     async def stop(self) -> None:
         """Refuse new requests, and answer those that were taken, within the exit timeout."""
         self.catalog.draining = self.catalog.stopping = True
         self._http.retire_connections()
+        self._grpc.retire_connections()
         loop = asyncio.get_running_loop()
         deadline = loop.time() + self._settings.exit_timeout
+        if self._controller:
+            await self._controller.stop()
         schedulers = [model.scheduler for model in self.catalog.models if model.loaded]
-        while loop.time() < deadline and not all(each.idle for each in schedulers):  # noqa: ASYNC110
+        # A large request may still be on its way to a scheduler.
+        while self._http.busy or not all(each.idle for each in schedulers):
+            if loop.time() >= deadline:
+                break
             await asyncio.sleep(0.01)
         await asyncio.gather(*(model.close() for model in self.catalog.models))
         grace = max(0.1, deadline - loop.time())

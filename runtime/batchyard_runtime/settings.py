@@ -14,6 +14,11 @@ class Device(StrEnum):
     CUDA = "cuda"
 
 
+class GrpcTransport(StrEnum):
+    NGHTTP2 = "nghttp2"
+    GRPCIO = "grpcio"
+
+
 @dataclass(frozen=True)
 class Storage:
     cache: Path | None = None
@@ -22,15 +27,48 @@ class Storage:
     """The folder that holds each volume, by a name such as `pvc://models`."""
 
 
+class ControlMode(StrEnum):
+    NONE = "none"
+    EXPLICIT = "explicit"
+    POLL = "poll"
+
+
+@dataclass(frozen=True)
+class Repositories:
+    """Triton model repositories, and how to read them. The defaults are tritonserver's."""
+
+    folders: tuple[Path, ...]
+    mode: ControlMode = ControlMode.NONE
+    load_models: tuple[str, ...] = ()
+    """What the explicit mode starts with; * is all."""
+    poll_seconds: float = 15
+    exit_on_error: bool = True
+    auto_complete: bool = True
+    default_max_batch_size: int = 4
+    config_name: str | None = None
+    """A model's configs/NAME.pbtxt, if it has one, is read instead of its config.pbtxt."""
+
+
 @dataclass(frozen=True)
 class Settings:
+    name: str = "batchyard"
+    """What the server's metadata calls it."""
+    repositories: Repositories | None = None
+    strict_readiness: bool = True
+    """Whether the server is ready only while all its models are."""
+    closed_ports: frozenset[str] = frozenset()
+    hosts: Mapping[str, str] = field(default_factory=dict)
+    """The address of http, grpc or metrics, where it is not `host`."""
     host: str = "127.0.0.1"
     http_port: int = HTTP_PORT
     grpc_port: int = GRPC_PORT
     metrics_port: int = METRICS_PORT
+    grpc_transport: GrpcTransport = GrpcTransport.NGHTTP2
     device: Device | None = None
     """None follows each manifest's `gpu`, so that leaving a GPU is always something asked for."""
     storage: Storage = field(default_factory=Storage)
+    open_calls: bool = False
+    """Whether Python code may call any model, as in Triton, and not just those in its `calls`."""
     max_request_bytes: int = 64 * 2**20
     max_json_depth: int = 100
     drain_seconds: float = 5

@@ -17,14 +17,15 @@ _EXTENSIONS = [
     "classification",
     "model_configuration",
     "model_repository",
+    "model_repository(unload_dependents)",
     "parameters",
     "schedule_policy",
     "statistics",
 ]
 
 
-def server() -> Description:
-    return {"name": "batchyard", "version": __version__, "extensions": _EXTENSIONS}
+def server(catalog: Catalog) -> Description:
+    return {"name": catalog.name, "version": __version__, "extensions": _EXTENSIONS}
 
 
 def metadata(catalog: Catalog, name: str, version: str) -> Description:
@@ -52,10 +53,10 @@ def config(catalog: Catalog, name: str, version: str) -> Description:
     description["version_policy"] = {
         "specific": {"versions": [m.spec.version for m in catalog.versions(name)]}
     }
+    parameters = catalog.control.parameters(name) if catalog.control else {}
     if model.spec.format == ONNX:
-        description["parameters"] = {
-            "execution_provider": {"string_value": model.instances.provider}
-        }
+        parameters["execution_provider"] = model.instances.provider
+    description["parameters"] |= {key: {"string_value": text} for key, text in parameters.items()}
     return description
 
 
@@ -65,17 +66,6 @@ def statistics(catalog: Catalog, name: str, version: str) -> Description:
         found = catalog.find(name, version)
         models = [found] if version else catalog.versions(name)
     return {"model_stats": [_statistics(model) for model in models]}
-
-
-def index(catalog: Catalog, *, only_ready: bool) -> list[Description]:
-    def state(model: Model) -> str:
-        return "UNLOADING" if catalog.stopping else "READY" if model.loaded else "LOADING"
-
-    return [
-        {"name": model.name, "version": model.version, "state": state(model)}
-        for model in catalog.models
-        if state(model) == "READY" or not only_ready
-    ]
 
 
 def _statistics(model: Model) -> Description:

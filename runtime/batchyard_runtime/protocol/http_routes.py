@@ -1,9 +1,9 @@
 """The HTTP routes other than inference."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import msgspec
@@ -12,13 +12,13 @@ from batchyard_api.problems import show
 from batchyard_runtime import metrics
 from batchyard_runtime.catalog import Catalog
 from batchyard_runtime.errors import BadRequestError, NotFoundError, ServingError
-from batchyard_runtime.protocol import descriptions
+from batchyard_runtime.protocol import descriptions, repository
 
 JSON = b"application/json"
 _MODEL = r"/v2/models/(?P<name>[^/]+)(?:/versions/(?P<version>[^/]+))?"
 _UNSUPPORTED = re.compile(
     r"/v2/(?:(?:system|cuda)sharedmemory/.*|logging|(?:models/.+/)?trace/setting"
-    r"|repository/models/.+/(?:un)?load|models/.+/generate(?:_stream)?)"
+    r"|models/.+/generate(?:_stream)?)"
 )
 
 
@@ -29,7 +29,7 @@ class Reply(NamedTuple):
     headers: bytes = b""
 
 
-Handler = Callable[[Catalog, str, str, bytes], Reply]
+Handler = Callable[[Catalog, str, str, bytes], Reply | Awaitable[Reply]]
 """Takes a model's name and version, where the route has them, and the request's body."""
 
 
@@ -41,8 +41,9 @@ class Route:
     version: str = ""
 
 
-class _IndexRequest(msgspec.Struct):
+class _RepositoryRequest(msgspec.Struct):
     ready: bool = False
+    parameters: dict[str, Any] = {}
 
 
 def error_reply(error: ServingError) -> Reply:
@@ -59,12 +60,24 @@ def _described(describe: Callable[[Catalog, str, str], object]) -> Handler:
     )
 
 
-def _index(catalog: Catalog, name: str, version: str, body: bytes) -> Reply:
+def _repository_request(body: bytes, example: str) -> _RepositoryRequest:
     try:
-        only_ready = msgspec.json.decode(body.strip() or b"{}", type=_IndexRequest).ready
+        return msgspec.json.decode(body.strip() or b"{}", type=_RepositoryRequest)
     except (ValueError, RecursionError):
-        raise BadRequestError('the body is not understood: send none, or {"ready": true}') from None
-    return Reply(200, msgspec.json.encode(descriptions.index(catalog, only_ready=only_ready)))
+        raise BadRequestError(f"the body is not understood: send none, or {example}") from None
+
+
+async def _index(catalog: Catalog, name: str, version: str, body: bytes) -> Reply:
+    only_ready = _repository_request(body, '{"ready": true}').ready
+    return Reply(200, msgspec.json.encode(await repository.index(catalog, only_ready=only_ready)))
+
+
+def _changing(change: Callable[[Catalog, str, dict[str, Any]], Awaitable[object]]) -> Handler:
+    async def handle(catalog: Catalog, name: str, version: str, body: bytes) -> Reply:
+        await change(catalog, name, _repository_request(body, '{"parameters": {}}').parameters)
+        return Reply(200)
+
+    return handle
 
 
 Table = list[tuple[str, str, Handler | None]]
@@ -74,12 +87,14 @@ INFERENCE: Table = [
     ("GET", "/v2/health/live", lambda *_: _health(True)),
     ("GET", "/v2/health/ready", lambda catalog, *_: _health(catalog.ready)),
     ("GET", f"{_MODEL}/ready", lambda catalog, name, at, _: _health(catalog.is_ready(name, at))),
-    ("GET", "/v2", _described(lambda *_: descriptions.server())),
+    ("GET", "/v2", _described(lambda catalog, *_: descriptions.server(catalog))),
     ("GET", "/v2/models/stats", _described(descriptions.statistics)),
     ("GET", f"{_MODEL}/stats", _described(descriptions.statistics)),
     ("GET", f"{_MODEL}/config", _described(descriptions.config)),
     ("GET", _MODEL, _described(descriptions.metadata)),
     ("POST", "/v2/repository/index", _index),
+    ("POST", "/v2/repository/models/(?P<name>[^/]+)/load", _changing(repository.load)),
+    ("POST", "/v2/repository/models/(?P<name>[^/]+)/unload", _changing(repository.unload)),
 ]
 METRICS: Table = [
     (

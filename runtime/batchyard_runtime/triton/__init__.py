@@ -1,0 +1,1 @@
+"""Triton model repositories: one translation into InferenceModels, to serve, check or keep."""

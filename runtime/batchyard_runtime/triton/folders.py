@@ -1,0 +1,63 @@
+"""What a model's folder holds."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from batchyard_runtime.triton.pbtxt import Config
+
+CONFIG = "config.pbtxt"
+
+
+def models(roots: Iterable[Path]) -> dict[str, list[Path]]:
+    """Each model's folder, of which several repositories may have one. Raises an OSError."""
+    found: dict[str, list[Path]] = {}
+    for root in dict.fromkeys(roots):
+        for folder in sorted(root.iterdir()):
+            # Volumes, notebooks and Python leave folders of their own beside the models.
+            litter = folder.name.startswith(".") or folder.name in ("lost+found", "__pycache__")
+            if not litter and folder.is_dir():
+                found.setdefault(folder.name, []).append(folder)
+    return found
+
+
+def config_file(folder: Path, config_name: str | None) -> Path:
+    chosen = folder / "configs" / f"{config_name}.pbtxt"
+    return chosen if config_name and chosen.is_file() else folder / CONFIG
+
+
+def versions(folder: Path) -> list[int]:
+    names = (each.name for each in folder.iterdir() if each.is_dir())
+    return sorted(int(name) for name in names if re.fullmatch("0|[1-9][0-9]{0,17}", name))
+
+
+def selected(config: Config, present: list[int]) -> list[int]:
+    policy = config.version_policy
+    match policy.WhichOneof("policy_choice"):
+        case "all":
+            return present
+        case "specific":
+            return [version for version in present if version in policy.specific.versions]
+        case "latest":
+            return present[::-1][: policy.latest.num_versions][::-1]
+    return present[-1:]
+
+
+def fingerprint(folder: Path) -> int:
+    """A number that changes when a file in the folder does."""
+    facts, seen = [], set()
+    for parent, children, names in os.walk(folder, followlinks=True):
+        if (real := Path(parent).resolve()) in seen:
+            children.clear()
+            continue
+        seen.add(real)
+        children[:] = sorted(each for each in children if each != "__pycache__")
+        for name in sorted(names):
+            try:
+                status = Path(parent, name).stat()
+            except OSError:  # a broken link, or just removed
+                continue
+            facts.append((parent, name, status.st_size, status.st_mtime_ns, status.st_ino))
+        facts += [(parent, name, 0, 0, 0) for name in children]
+    return hash(tuple(facts))
