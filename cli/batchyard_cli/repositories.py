@@ -29,7 +29,7 @@ def as_manifests(
         return f"{path.rstrip('/')}/{name}{mark}{query}"
 
     files = ModelFiles.UNREAD if config_only else ModelFiles.IF_PRESENT
-    models, report = _read(Options(repositories, files, auto_takes_gpu=gpu, needs_tensors=True))
+    models, report = _read(Options(repositories, files, auto_takes_gpu=gpu, for_import=True))
     documents, notices = export.export(models, uri_of)
     report.warnings += notices
     undecided = [m for m in models.values() if m.served and not m.members and not gpu]

@@ -275,7 +275,14 @@ def test_a_config_as_windows_saves_it(tmp_path, encoding):
 
 
 @pytest.mark.parametrize(
-    "data", [b"#" * 2**21, b"input {" * 100_000, bytes(range(256)), b'name: "\xff"']
+    "data",
+    [
+        b"#" * 2**21,
+        b"input {" * 100_000,
+        bytes(range(256)),
+        b'name: "\xff"',
+        b"input { format: 3000000000 }",
+    ],
 )
 def test_what_is_no_config_is_refused(tmp_path, data):
     (add(tmp_path, "m") / "config.pbtxt").write_bytes(data)
@@ -304,3 +311,12 @@ def test_import_lists_the_calls_that_it_can_read(tmp_path):
     add(tmp_path, "m", PYTHON, *BATCHED, model=code(calls))
     assert imported(tmp_path)["m"]["calls"] == [{"model": "the-callee", "version": "latest"}]
     assert "model.py:11: warning in m: calls" in run("import", tmp_path).stderr
+
+
+def test_without_files_a_pinned_version_may_exist_but_cannot_be_imported(tmp_path):
+    add(tmp_path, "m", PYTHON, *BATCHED).joinpath("1").rmdir()
+    add(tmp_path, "all", *BATCHED, steps(step("m", version=2)))
+    assert validate(tmp_path, "--config-only")[0] == 0
+    done = run("import", tmp_path, "--config-only")
+    assert (done.exit_code, done.stdout.count("kind:")) == (1, 1)
+    assert "model_version" in done.stderr

@@ -82,3 +82,12 @@ def test_without_a_gpu_only_kind_auto_takes_the_cpu(tmp_path, monkeypatch, kind,
         served.read_until("INFO ready" if kind == "KIND_AUTO" else "INFO started")
     with Repository(tmp_path, "--device=cpu") as served:
         assert served.infer(zoo.ROWS[0]).tolist() == [1, 2, 3, 4]
+
+
+def test_a_model_whose_rows_depend_on_each_other_is_refused_in_the_configs_terms(tmp_path):
+    lines = ONNX, "max_batch_size: 8", ports(), "dynamic_batching {}"
+    add(tmp_path, "m", *lines, model=graphs.unary("Softmax", axis=0))
+    with Repository(tmp_path, "--exit-on-error=false", until="INFO started") as served:
+        reason = served.index()["m"]["reason"]
+    assert "config.pbtxt:5: dynamic_batching: found" in reason
+    assert reason.endswith("or remove dynamic_batching, or set max_batch_size: 0")

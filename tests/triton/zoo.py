@@ -17,6 +17,13 @@ BAD = "INVALID_ARGUMENT"
 
 def build(root):
     add(root, "double_it", ONNX, BATCH, ports(), MERGE, model=graphs.times(2, ["batch", 4]))
+    warm_up = 'model_warmup { batch_size: 2 inputs { key: "x" value { data_type: TYPE_FP32 dims: 4 input_data_file: "x" } } }'
+    levels = (
+        "dynamic_batching { priority_levels: 2 default_priority_level: 2 preferred_batch_size: 2 }"
+    )
+    home = add(root, "tuned", ONNX, BATCH, ports(), warm_up, levels, model=graphs.identity())
+    (home / "warmup").mkdir()
+    ROWS[0].tofile(home / "warmup/x")
     add(root, "bare", model=graphs.unary("Neg"))
     add(root, "whole", ONNX, ports(), model=graphs.times(3, [4]))
     add(
@@ -97,6 +104,7 @@ def build(root):
 CASES = [
     ("double_it", "", ROWS, ROWS * 2),
     ("bare", "", ROWS, -ROWS),
+    ("tuned", "", ROWS, ROWS),
     ("whole", "", ROWS[0], ROWS[0] * 3),
     ("flat", "", ROWS.reshape(2, 2, 2), ROWS.reshape(2, 2, 2) * 2),
     ("one", "", ROWS[:, :1], ROWS[:, :1] * 2),

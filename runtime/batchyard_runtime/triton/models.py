@@ -43,8 +43,8 @@ class Options:
     repositories: Repositories
     model_files: ModelFiles = ModelFiles.NEEDED
     auto_takes_gpu: bool = False
-    needs_tensors: bool = False
-    """Whether a config whose tensors stay unknown is a fault, or just left unchecked."""
+    for_import: bool = False
+    """Whether what only the files could tell is a fault, and not just left unchecked."""
 
 
 @dataclass(frozen=True)
@@ -269,4 +269,4 @@ def _no_tensors(config: Config, options: Options, *, looked: bool) -> list[Probl
     found, expected = "nothing, and the model file was not read", f"the {side}s, from either"
     unread = options.model_files is ModelFiles.UNREAD
     fix = "leave out --config-only" if unread else "put the model file in its folder"
-    return [Problem((side,), found, expected, fix, warning=not options.needs_tensors)]
+    return [Problem((side,), found, expected, fix, warning=not options.for_import)]

@@ -60,6 +60,8 @@ def read(data: bytes) -> Parsed:
     except text_format.ParseError as error:
         line = min(error.GetLine() or 1, len(lines))
         raise UnreadableError(line, _explain(str(error), lines[line - 1])) from None
+    except ValueError as error:  # an enum's number beyond 32 bits, which comes with no line
+        raise UnreadableError(1, _explain(str(error), "")) from None
     _index(_block(text_format.Tokenizer(lines), ""), _SCHEMA, (), parsed)
     return parsed
 

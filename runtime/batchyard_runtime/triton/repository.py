@@ -110,7 +110,8 @@ def _members(
         if not member.versions:
             continue
         # With no files at hand, any version may turn out to be there.
-        guessing = not member.has_version_folders and options.model_files is ModelFiles.UNREAD
+        unread = options.model_files is ModelFiles.UNREAD and not options.for_import
+        guessing = unread and not member.has_version_folders
         if guessing and step.model_version > 0 and step.model_version not in member.versions:
             members.append(member.versions[max(member.versions)])
             continue
