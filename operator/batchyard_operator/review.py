@@ -1,26 +1,24 @@
 """The answer to an AdmissionReview."""
 
-import asyncio
-from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 
 from batchyard_api import KIND, admission
+from batchyard_api.edges import Neighbours
 from batchyard_api.problems import report, show
-from batchyard_api.resource import Spec
 from batchyard_operator.objects import Object, dig
 
-Lookup = Callable[[str], Awaitable[Object | None]]
-"""Reads the InferenceModel of that name in the namespace under review."""
 
-_AT_ONCE = 16
+def needs(review: Object) -> list[str]:
+    """The models that the one under review names."""
+    request = review["request"]
+    return admission.names_in(request["object"]) if _sets_spec(request) else []
 
 
-async def answer(review: Object, lookup: Lookup) -> Object:
+def answer(review: Object, neighbours: Neighbours) -> Object:
     request = review["request"]
     response: Object = {"uid": request["uid"], "allowed": True}
     if _sets_spec(request):
         manifest = request["object"]
-        neighbours = await _neighbours(admission.names_in(manifest), lookup)
         verdict = admission.check(manifest, neighbours=neighbours, in_cluster=True)
         response["warnings"] = [str(warning) for warning in verdict.warnings]
         if verdict.problems:
@@ -33,20 +31,6 @@ async def answer(review: Object, lookup: Lookup) -> Object:
                 "message": report(subject, verdict.problems),
             }
     return {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}
-
-
-async def _neighbours(names: list[str], lookup: Lookup) -> dict[str, Spec]:
-    """The named models and all that they name in turn, since a cycle may pass through any."""
-    found, seen = {}, set(names)
-    while names:
-        asked, names = names[:_AT_ONCE], names[_AT_ONCE:]
-        for stored in filter(None, await asyncio.gather(*map(lookup, asked))):
-            if model := admission.check(stored).model:
-                found[model.metadata.name] = model.spec
-                further = {member.model for _, member in model.spec.members} - seen
-                names += further
-                seen |= further
-    return found
 
 
 def _sets_spec(request: Object) -> bool:

@@ -16,6 +16,8 @@ from http import HTTPStatus
 
 from aiohttp import web
 
+from batchyard_api import admission
+from batchyard_api.resource import Spec
 from batchyard_operator import certificates, review
 from batchyard_operator.certificates import Credential
 from batchyard_operator.cluster import ApiError, Cluster
@@ -27,6 +29,7 @@ PATH = "/validate"
 _SECRET_KEY = "tls.pem"
 # The review of an update holds the object twice, and the API server takes 3 MiB for one.
 _LARGEST_REVIEW = 8 * 2**20
+_READS_AT_ONCE = 16
 _CHECK_SECONDS = 5
 _RETRY_SECONDS = 1
 _DRAIN_SECONDS = 5
@@ -85,6 +88,21 @@ class Identity:
             await self._cluster.replace(None, ref, configuration)
 
 
+async def _neighbours(cluster: Cluster, namespace: str, names: list[str]) -> dict[str, Spec]:
+    """The named models and all that they name in turn, since a cycle may pass through any."""
+    found, seen = {}, set(names)
+    while names:
+        asked, names = names[:_READS_AT_ONCE], names[_READS_AT_ONCE:]
+        reads = (cluster.get(namespace, Ref(MODEL, name)) for name in asked)
+        for stored in filter(None, await asyncio.gather(*reads)):
+            if model := admission.check(stored).model:
+                found[model.metadata.name] = model.spec
+                further = {member.model for _, member in model.spec.members} - seen
+                names += further
+                seen |= further
+    return found
+
+
 def application(cluster: Cluster, stopping: asyncio.Event) -> web.Application:
     async def validate(request: web.Request) -> web.Response:
         try:
@@ -95,12 +113,10 @@ def application(cluster: Cluster, stopping: asyncio.Event) -> web.Application:
             raise web.HTTPBadRequest(text="expected an AdmissionReview")
         namespace = asked["request"].get("namespace")
         try:
-            answer = await review.answer(
-                asked, lambda name: cluster.get(namespace, Ref(MODEL, name))
-            )
+            neighbours = await _neighbours(cluster, namespace, review.needs(asked))
         except OSError as error:
             raise web.HTTPServiceUnavailable(text=f"cannot read a member: {error}") from None
-        response = web.json_response(answer)
+        response = web.json_response(review.answer(asked, neighbours))
         if stopping.is_set():
             # The API server would otherwise keep this connection until it breaks under a request.
             response.force_close()

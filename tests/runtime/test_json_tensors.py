@@ -10,7 +10,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from batchyard_api import admission
 from batchyard_runtime import layout
 from batchyard_runtime.errors import BadRequestError
-from batchyard_runtime.protocol import json_tensors
+from batchyard_runtime.protocol import json_tensors, json_text
 from batchyard_runtime.tensors import DTYPES
 from tests.support.manifests import manifest, tensor
 
@@ -21,7 +21,7 @@ def decode(text, shape, datatype="INT32"):
     tensors = [tensor("x", datatype, [-1] * len(shape))]
     spec = admission.check(manifest(inputs=tensors, outputs=tensors, batching=None)).model.spec
     (slot,) = layout.check(spec, [("x", datatype, tuple(shape))]).slots
-    return json_tensors.decode(json_tensors.with_stand_ins(text.encode()), slot)
+    return json_tensors.decode(json_text.with_stand_ins(text.encode()), slot)
 
 
 @given(st.data(), st.sampled_from(NUMBERS), st.sampled_from([None, 1]))
@@ -74,6 +74,6 @@ def test_a_bad_value_deep_in_a_long_array_is_refused(bad):
 
 
 def test_depth_counts_brackets_outside_strings_only():
-    json_tensors.check_depth(json.dumps([["[" * 200 + '\\"'] * 200] * 200).encode(), 2)
+    json_text.check_depth(json.dumps([["[" * 200 + '\\"'] * 200] * 200).encode(), 2)
     with pytest.raises(BadRequestError, match="more than 2 deep"):
-        json_tensors.check_depth(b'[{"a":[]}]', 2)
+        json_text.check_depth(b'[{"a":[]}]', 2)

@@ -163,3 +163,27 @@ def test_too_many_strings_are_refused_before_they_are_read(serve):
     status, reply = serve(graphs.identity(["n"], "BYTES")).send([], [2**20 + 1], "BYTES")
     assert status == 413
     assert "limit is 1048576" in reply["error"]
+
+
+LONG = ", ".join(map(str, range(20_000)))
+
+
+@pytest.mark.parametrize(
+    ("data", "status"),
+    [
+        (f"[{LONG}]", 200),
+        (f"[[{LONG}]]", 200),
+        (f"[{LONG.replace(', 77,', ' 77,,')}]", 400),
+        (f"[{LONG}}}]", 400),
+    ],
+    ids=["flat", "nested", "commas", "brace"],
+)
+def test_a_long_array_is_read_like_a_short_one(serve, data, status):
+    request_id = f'"data": [{LONG}]'
+    head = {"id": request_id, "inputs": [tensor("x", "INT32", [20_000], data="DATA")]}
+    got, reply = serve(graphs.identity(["n"], "INT32")).post(
+        json.dumps(head).replace('"DATA"', data).encode()
+    )
+    assert got == status
+    if status == 200:
+        assert (reply["id"], reply["outputs"][0]["data"]) == (request_id, list(range(20_000)))

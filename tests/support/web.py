@@ -37,6 +37,9 @@ class Web(ThreadingHTTPServer):
         self.url = f"https://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
+    def handle_error(self, *_):
+        """Some tests end their client in the middle of a download."""
+
 
 class _Handler(SimpleHTTPRequestHandler):
     def __init__(self, request, address, server):

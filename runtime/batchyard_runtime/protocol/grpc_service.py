@@ -7,7 +7,7 @@ from typing import Protocol
 
 from batchyard_api.problems import show
 from batchyard_runtime.catalog import Catalog
-from batchyard_runtime.errors import ServingError, UnavailableError, for_caller
+from batchyard_runtime.errors import ServingError, UnavailableError, UnsupportedError, for_caller
 from batchyard_runtime.protocol import grpc_calls, grpc_health, grpc_methods, grpc_reflection
 from batchyard_runtime.protocol.grpc_calls import Inference, Respond, Send, Stream
 from batchyard_runtime.protocol.grpc_infer import Reader
@@ -15,10 +15,6 @@ from batchyard_runtime.protocol.grpc_infer import Reader
 LONGEST_HEADERS = 32768
 
 _Answer = Callable[[bytes], Awaitable[bytes]]
-
-
-class UnimplementedError(ServingError):
-    http_status, grpc_status = 501, "UNIMPLEMENTED"
 
 
 class Unary(Protocol):
@@ -70,7 +66,7 @@ class Service:
 
 
 def unknown_method(path: str) -> ServingError:
-    return UnimplementedError(f"the method {show(path)} is not served here")
+    return UnsupportedError(f"the method {show(path)} is not served here")
 
 
 def stopping() -> ServingError:

@@ -15,7 +15,7 @@ from batchyard_runtime.errors import BadRequestError
 from batchyard_runtime.layout import Slot
 from batchyard_runtime.memo import Memo
 from batchyard_runtime.model import Model
-from batchyard_runtime.protocol import json_tensors, outputs, parameters
+from batchyard_runtime.protocol import json_tensors, json_text, outputs, parameters
 from batchyard_runtime.protocol.outputs import Wanted
 from batchyard_runtime.scheduling.request import Call, Parameters
 from batchyard_runtime.tensors import DTYPES, Array, Buffer, Data
@@ -88,11 +88,13 @@ class Reader:
     def read(self, body: bytes, json_length: int | None) -> tuple[Plan, str | None, list[Data]]:
         """The request's plan, id and values. `json_length` is the length header's value."""
         split = len(body) if json_length is None else json_length
-        text, envelope = body[:split], None
+        text, envelope, aside = body[:split], None, None
         plan = self._by_text.get(text) if json_length else None
         if plan is None:
             if json_length == 0:
                 return self._bare(body)
+            if split > json_text.LONG:
+                text, aside = json_text.set_aside_long_arrays(text)
             envelope = self._envelope(text, split, len(body))
             plan = self._plan(envelope)
             if plan.only_slices and not envelope.id and split <= _LONGEST_REMEMBERED:
@@ -111,7 +113,9 @@ class Reader:
                 data.append(slot.from_raw(view[split + start : split + stop]))
             else:
                 assert envelope
-                data.append(json_tensors.decode(bytes(envelope.inputs[slot.position].data), slot))
+                values = bytes(envelope.inputs[slot.position].data)
+                values = aside.get(values, values) if aside else values
+                data.append(json_tensors.decode(values, slot))
         return plan, envelope.id if envelope else None, data
 
     def _envelope(self, text: bytes, split: int, total: int) -> _Envelope:
@@ -119,14 +123,14 @@ class Reader:
             raise BadRequestError(
                 f"{LENGTH_HEADER} is {split}, but the body has only {total} bytes"
             )
-        json_tensors.check_depth(text, self._max_depth)
+        json_text.check_depth(text, self._max_depth)
         try:
             try:
                 return _decode_envelope(text)
             except msgspec.ValidationError:
                 raise
             except msgspec.DecodeError:
-                return _decode_envelope(json_tensors.with_stand_ins(text.removeprefix(BOM_UTF8)))
+                return _decode_envelope(json_text.with_stand_ins(text.removeprefix(BOM_UTF8)))
         except msgspec.ValidationError as error:
             fault = f"the request is not of the protocol's form: {printable(str(error)[:300])}"
         except (msgspec.DecodeError, UnicodeDecodeError) as error:

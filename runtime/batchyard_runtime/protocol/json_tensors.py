@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import struct
 from typing import Any
 
@@ -14,17 +13,16 @@ from batchyard_api.problems import show
 from batchyard_api.shapes import same_order, spell
 from batchyard_runtime.errors import BadRequestError
 from batchyard_runtime.layout import Slot
+from batchyard_runtime.protocol import json_text
 from batchyard_runtime.tensors import DTYPES, Array, Data
 
 # Long arrays are handled in pieces, so that their values are never all Python objects at once.
 _PIECE_BYTES = 65536
 _PIECE_VALUES = 8192
 
-_STRING_OR_NOT = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[^"]++', re.DOTALL)
+# As json_text writes them.
 _NOT_FINITE = [{word: 0} for word in ("NaN", "-NaN", "Inf", "-Inf")]
-_ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _ALL_BUT_SKELETON = bytes(set(range(256)) - set(b"[],"))
-_DEPTH_STEPS = bytes.maketrans(b'[{]}"', b"\x01\x01\xff\xff\x00")
 
 _FLOATS, _INTEGERS = msgspec.json.Decoder(list[float]), msgspec.json.Decoder(list[int])
 _READERS: dict[str, tuple[msgspec.json.Decoder[Any], str]] = {
@@ -40,39 +38,8 @@ _READERS: dict[str, tuple[msgspec.json.Decoder[Any], str]] = {
 }
 
 
-def check_depth(text: bytes, deepest: int) -> None:
-    if _occurrences(text, b"[", deepest) + _occurrences(text, b"{", deepest) > deepest:
-        bare = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-        steps = np.frombuffer(bare.translate(_DEPTH_STEPS, _ALL_BUT_STRUCTURE), np.int8)
-        in_string = np.logical_xor.accumulate(steps == 0)
-        # 16 bits are enough: the limit is passed long before they wrap.
-        if steps[~in_string].cumsum(dtype=np.int16).max(initial=0) > deepest:
-            raise BadRequestError(f"the JSON is nested more than {deepest} deep: flatten it")
-
-
-def _occurrences(text: bytes, byte: bytes, enough: int) -> int:
-    if len(text) <= _PIECE_BYTES:
-        return text.count(byte)
-    # Searching is many times faster than counting, and a long array has few brackets to find.
-    found = at = 0
-    while found <= enough and (at := text.find(byte, at) + 1):
-        found += 1
-    return found
-
-
-def with_stand_ins(text: bytes) -> bytes:
-    """`text` with its bare NaN and Infinity, which Triton's clients write, made valid JSON."""
-    valid = bytearray()
-    for match in _STRING_OR_NOT.finditer(text):
-        if not (part := match[0]).startswith(b'"'):
-            part = part.replace(b"Infinity", b"Inf").replace(b"Inf", b'{"Inf":0}')
-            part = part.replace(b"NaN", b'{"NaN":0}').replace(b'-{"', b'{"-')
-        valid += part
-    return bytes(valid)
-
-
 def decode(text: bytes, slot: Slot) -> Data:
-    """`text` is one valid JSON value."""
+    """`text` is one valid JSON value, or a flat array that has not been checked yet."""
     if slot.dtype.hasobject:
         return _strings(text, slot)
     if text.rfind(b"[") != 0:
@@ -118,9 +85,9 @@ def _checked_one_by_one(text: bytes, slot: Slot, before: int) -> list[Any]:
     """The slow way, which reads NaN and Infinity, and names the first value that does not fit."""
     datatype = slot.tensor.datatype
     try:
-        values: list[Any] = json.loads(text)
+        values: list[Any] = json.loads(json_text.with_stand_ins(text))
     except ValueError:
-        raise _bad_value(slot, "an empty array, an object or a string") from None
+        raise _bad_value(slot, "something other than a number") from None
     for index, value in enumerate(values):
         word = next(iter(value)) if value in _NOT_FINITE else None
         if word and datatype in datatypes.LARGEST_FLOATS:

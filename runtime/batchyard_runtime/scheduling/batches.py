@@ -55,7 +55,7 @@ class Runner:
         rows = sum([request.rows for request in requests])
         inputs = self._join(requests, rows)
         asked = {request.call.outputs for request in requests}
-        names = list(dict.fromkeys([name for each in asked for name in each]))
+        names = asked.pop() if len(asked) == 1 else tuple({name for each in asked for name in each})
         joined = monotonic_ns()
         arrays = self.backend.run(inputs, names, instance)
         ran = monotonic_ns()

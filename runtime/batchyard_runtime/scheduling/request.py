@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from batchyard_runtime.errors import ServingError
 from batchyard_runtime.layout import Layout
@@ -43,7 +43,8 @@ class Caller(Protocol):
     def fail(self) -> Callable[[ServingError], None]: ...
 
 
-class Callbacks(NamedTuple):
+@dataclass(slots=True)
+class Callbacks:
     answer: Callable[[list[Array]], None]
     fail: Callable[[ServingError], None]
 
@@ -77,7 +78,8 @@ class Request:
         return min(self.inherited_deadline, self.arrived + timeout)
 
 
-class Execution(NamedTuple):
+@dataclass(slots=True)
+class Execution:
     """One run of a model. Times are in nanoseconds."""
 
     rows: int

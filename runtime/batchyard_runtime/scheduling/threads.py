@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
-from time import thread_time_ns
+from time import monotonic_ns, thread_time_ns
 
 from batchyard_runtime.memo import Memo
 from batchyard_runtime.scheduling.batches import Runner
@@ -40,7 +40,7 @@ class Threads:
     def start(self, batch: list[Request], done: Done) -> None:
         rows = sum([request.rows for request in batch])
         if rows <= self._quick_rows.get(batch[0].call.layout.kind, 0):
-            self._finish(done, *self._run(batch, self._free[-1]))
+            self._finish(done, *self._run(batch, self._free[-1], monotonic_ns))
         else:
             self._inboxes[self._free.pop()].put((batch, done))
 
@@ -50,16 +50,18 @@ class Threads:
         if self.idle:
             del self.runner  # connections remember their last model, but not its weights
 
-    def _run(self, batch: list[Request], instance: int) -> tuple[list[Outcome], int]:
-        # Processor time, since a thread's wall time includes its waits for the busy loop.
-        began = thread_time_ns()
+    def _run(
+        self, batch: list[Request], instance: int, clock: Callable[[], int]
+    ) -> tuple[list[Outcome], int]:
+        began = clock()
         outcomes = self.runner.run(batch, instance)
-        return outcomes, thread_time_ns() - began
+        return outcomes, clock() - began
 
     def _work(self, instance: int) -> None:
+        # Timed by the processor, since a thread's wall time includes its waits for the busy loop.
         while job := self._inboxes[instance].get():
             self._loop.call_soon_threadsafe(
-                self._returned, instance, job[1], *self._run(job[0], instance)
+                self._returned, instance, job[1], *self._run(job[0], instance, thread_time_ns)
             )
             del job  # or its tensors stay in memory for as long as the model is idle
 

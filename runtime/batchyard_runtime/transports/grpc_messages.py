@@ -4,9 +4,8 @@ from collections import deque
 from struct import Struct
 
 from batchyard_api.problems import show
-from batchyard_runtime.errors import BadRequestError, InternalError
+from batchyard_runtime.errors import BadRequestError, InternalError, UnsupportedError
 from batchyard_runtime.protocol import compression
-from batchyard_runtime.protocol.grpc_service import UnimplementedError
 from batchyard_runtime.transports.grpc_heads import ENCODINGS
 
 PREFIX = Struct(">BI")
@@ -61,7 +60,7 @@ class Messages:
                 f"the message's compressed flag is {flag}: send 0, or 1 with a grpc-encoding"
             )
         if flag and self._encoding not in ENCODINGS:
-            raise UnimplementedError(
+            raise UnsupportedError(
                 f"grpc-encoding is {show(self._encoding)}: use {', '.join(ENCODINGS)} or none"
             )
         if length > self._limit:

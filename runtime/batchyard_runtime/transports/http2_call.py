@@ -5,10 +5,16 @@ import math
 from typing import Protocol
 
 from batchyard_api.quantities import spell_bytes
-from batchyard_runtime.errors import InternalError, ServingError, UnavailableError, for_caller
+from batchyard_runtime.errors import (
+    InternalError,
+    ServingError,
+    UnavailableError,
+    UnsupportedError,
+    for_caller,
+)
 from batchyard_runtime.protocol import grpc_calls, grpc_service
 from batchyard_runtime.protocol.grpc_calls import Result
-from batchyard_runtime.protocol.grpc_service import Streaming, Unary, UnimplementedError
+from batchyard_runtime.protocol.grpc_service import Streaming, Unary
 from batchyard_runtime.transports.grpc_heads import Head
 from batchyard_runtime.transports.grpc_messages import Messages
 
@@ -159,7 +165,7 @@ class Call:
         while not self._over and messages.has_whole():
             if not self._streaming:
                 if messages.size != messages.length:
-                    raise UnimplementedError("the method takes one request, but got more")
+                    raise UnsupportedError("the method takes one request, but got more")
                 if not self._all_received:
                     return
             self._blocked = self._decompressing or not self._has_room()
@@ -182,7 +188,7 @@ class Call:
         if self._streaming:
             self._streaming.finish(None)
         elif not self._unary:
-            raise UnimplementedError("the method takes one request, but got none")
+            raise UnsupportedError("the method takes one request, but got none")
 
     def _has_room(self) -> bool:
         if self._link.backlogged:

@@ -1,0 +1,56 @@
+"""What is done to a request's JSON before it is parsed."""
+
+import re
+import secrets
+
+import numpy as np
+
+from batchyard_runtime.errors import BadRequestError
+
+LONG = 65536
+
+_DATA = re.compile(rb'"data"\s*:\s*\[')
+_TOKEN = secrets.token_hex(16).encode()
+_STRING_OR_NOT = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[^"]++', re.DOTALL)
+_ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_DEPTH_STEPS = bytes.maketrans(b'[{]}"', b"\x01\x01\xff\xff\x00")
+
+
+def set_aside_long_arrays(text: bytes) -> tuple[bytes, dict[bytes, bytes]]:
+    """`text` with a token for each long, flat array of numbers under "data", and those arrays.
+
+    The parser would otherwise read each twice: to find its end, and then for its values.
+    """
+    arrays: dict[bytes, bytes] = {}
+    rest, kept, at = bytearray(), 0, 0
+    while found := _DATA.search(text, at):
+        start, at = found.end() - 1, text.find(b"]", found.end()) + 1
+        if not at:
+            break
+        is_key = text[found.start() - 1] != ord("\\")
+        if is_key and at - start > LONG and all(text.find(c, start + 1, at) < 0 for c in b'["{}'):
+            arrays[token := b'"%b%d"' % (_TOKEN, len(arrays))] = text[start:at]
+            rest += text[kept:start] + token
+            kept = at
+    return bytes(rest) + text[kept:], arrays
+
+
+def check_depth(text: bytes, deepest: int) -> None:
+    if text.count(b"[") + text.count(b"{") > deepest:
+        bare = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+        steps = np.frombuffer(bare.translate(_DEPTH_STEPS, _ALL_BUT_STRUCTURE), np.int8)
+        in_string = np.logical_xor.accumulate(steps == 0)
+        # 16 bits are enough: the limit is passed long before they wrap.
+        if steps[~in_string].cumsum(dtype=np.int16).max(initial=0) > deepest:
+            raise BadRequestError(f"the JSON is nested more than {deepest} deep: flatten it")
+
+
+def with_stand_ins(text: bytes) -> bytes:
+    """`text` with its bare NaN and Infinity, which Triton's clients write, made valid JSON."""
+    valid = bytearray()
+    for match in _STRING_OR_NOT.finditer(text):
+        if not (part := match[0]).startswith(b'"'):
+            part = part.replace(b"Infinity", b"Inf").replace(b"Inf", b'{"Inf":0}')
+            part = part.replace(b"NaN", b'{"NaN":0}').replace(b'-{"', b'{"-')
+        valid += part
+    return bytes(valid)
