@@ -50,9 +50,10 @@ def check(
 def check_together(manifests: Sequence[object]) -> list[Verdict]:
     """Check each manifest with the others of its namespace as its neighbours."""
     alone = [check(manifest) for manifest in manifests]
-    namespaces: dict[str | None, dict[str, Spec]] = defaultdict(dict)
-    for model in filter(None, (verdict.model for verdict in alone)):
-        namespaces[model.metadata.namespace][model.metadata.name] = model.spec
+    namespaces: dict[str | None, dict[str, Spec | None]] = defaultdict(dict)
+    for (namespace, name), verdict in zip(map(identity, manifests), alone, strict=True):
+        if name:
+            namespaces[namespace][name] = verdict.model.spec if verdict.model else None
     return [
         verdict
         if verdict.model and not verdict.model.spec.members

@@ -12,8 +12,10 @@ from batchyard_api.shapes import ANY, BATCH, Axis, Shape, is_free, spell
 from batchyard_api.steps import Member
 from batchyard_api.tensors import Tensor
 
-Neighbours = Mapping[str, Spec]
-"""The other models of a namespace, by metadata.name."""
+Neighbours = Mapping[str, Spec | None]
+"""The other models of a namespace, by metadata.name; None for one that is invalid."""
+
+DEEPEST_NESTING = 32
 
 READS = (
     *(f"{side}.*.{field}" for side in ("inputs", "outputs") for field in ("datatype", "shape.*")),
@@ -43,7 +45,10 @@ def check(name: str, spec: Spec, neighbours: Neighbours) -> Iterator[Problem]:
             yield Problem(
                 (*path, "model"), found, "models that do not use themselves", "remove one use"
             )
-        elif not resolve(member, neighbours):
+        elif _depth(member.model, neighbours) > DEEPEST_NESTING:
+            expected = f"models nested at most {DEEPEST_NESTING} deep"
+            yield Problem((*path, "model"), "deeper nesting", expected, "move inner steps outwards")
+        elif not resolve(member, neighbours) and neighbours.get(member.model, spec):
             yield absent(path, member, neighbours)
     with contextlib.suppress(CycleError):  # which the rules for the graph report
         yield from _edges(name, spec, neighbours)
@@ -65,16 +70,29 @@ def absent(path: FieldPath, member: Member, neighbours: Neighbours) -> Problem:
     return Problem((*path, "model"), found, "the metadata.name of a model", fix, warning=True)
 
 
+def _named_by(name: str, neighbours: Neighbours) -> list[str]:
+    spec = neighbours.get(name)
+    return [member.model for _, member in spec.members] if spec else []
+
+
+def _depth(name: str, neighbours: Neighbours) -> int:
+    """How many levels of models begin with `name`, counted only as far as matters."""
+    depth, level = 0, {name}
+    while level and depth <= DEEPEST_NESTING:
+        depth, level = depth + 1, {named for each in level for named in _named_by(each, neighbours)}
+    return depth
+
+
 def _loop(name: str, start: str, neighbours: Neighbours) -> list[str] | None:
     """A way from `start` back to `name`."""
     came_from: dict[str, str | None] = {start: None}
     waiting = [start]
     while waiting and name not in came_from:
         current = waiting.pop()
-        for _, member in neighbours[current].members if current in neighbours else ():
-            if member.model not in came_from:
-                came_from[member.model] = current
-                waiting.append(member.model)
+        for named in _named_by(current, neighbours):
+            if named not in came_from:
+                came_from[named] = current
+                waiting.append(named)
     if name not in came_from:
         return None
     way = [name]
@@ -93,7 +111,12 @@ def _edges(name: str, spec: Spec, neighbours: Neighbours) -> Iterator[Problem]:
     for index, tensor in enumerate(spec.outputs):
         if spec.steps and (source := written.get(tensor.name)):
             target = _End(tensor, "as the ensemble's output", _views(tensor))
-            yield from _edge(spec, ("spec", "outputs", index), tensor.name, source, target, {})
+            path, lengths = ("spec", "outputs", index), dict[str, Axis]()
+            yield from _edge(spec, path, tensor.name, source, target, lengths)
+            if not is_free(rows := lengths.get(BATCH, ANY)) and int(rows) > 1:
+                expected = f"{target}, with one row for each that the caller sent"
+                fix = f"write {rows} for its first axis, and set batching.merge: false"
+                yield Problem(path, f"that {show(tensor.name)} is {source}", expected, fix)
 
 
 def _views(tensor: Tensor) -> list[Shape]:
@@ -129,6 +152,11 @@ def _step(spec: Spec, index: int, member: Spec, written: dict[str, _End]) -> Ite
             target = _End(each, f"as input {show(each.name)} of {who}", [each.shape])
             path = ("spec", "steps", index, "inputs", each.name)
             yield from _edge(spec, path, name, source, target, lengths)
+    for axis, longest in member.max_lengths.items():
+        if not is_free(length := lengths.get(axis, ANY)) and int(length) > longest:
+            expected = f"at most {longest}, which is the maxLengths.{axis} of {show(step.model)}"
+            found, fix = f"that it is fed {axis} = {length}", "raise that limit, or feed it less"
+            yield Problem(("spec", "steps", index, "inputs"), found, expected, fix)
     if BATCH in lengths:
         yield from _rows(spec, index, member, lengths[BATCH])
     for output in member.outputs:

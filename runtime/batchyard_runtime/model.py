@@ -88,7 +88,7 @@ class Model:
         request_id: str | None = None,
         parameters: Parameters = NO_PARAMETERS,
         priority: int = 0,
-        deadline: float = math.inf,
+        timeout_us: int = 0,
         weight: int = 1,
     ) -> Request:
         """Send a request from another model. Raises a ServingError, or else `caller` will hear."""
@@ -96,11 +96,11 @@ class Model:
         for name, array in inputs.items():
             declared.append((name, tensors.name_of(array.dtype), array.shape))
             size += tensors.size_of(array)
-        call = self.call(tuple(declared), outputs, priority)
+        call = self.call(tuple(declared), outputs, priority, timeout_us)
         data = [inputs[slot.tensor.name].ravel() for slot in call.layout.slots]
         request = Request(call, data, size, caller)
         request.id, request.parameters = request_id, parameters
-        request.weight, request.inherited_deadline = weight, deadline
+        request.weight = weight
         self.scheduler.submit(request)
         return request
 
@@ -127,7 +127,7 @@ class Model:
         )
         lane = str(level)
         if spec.batching and spec.batching.merge:
-            # In an ensemble the outputs decide the steps, and each member reads the priority anew.
-            lane += checked.kind + (repr((outputs, priority)) if spec.steps else "")
+            # In an ensemble the outputs decide the steps, and its members get the other two.
+            lane += checked.kind + (repr((outputs, priority, timeout_us)) if spec.steps else "")
         demotes = (own.on_timeout or queue.on_timeout) == "Demote"
         return Call(checked, outputs, lane, level, wait_ns, demotes, priority, timeout_us)

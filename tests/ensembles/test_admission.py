@@ -58,6 +58,8 @@ REFUSED = [
     ([step("a", "x", "t"), step("b", {"x": "x", "k": "t"}, "y")], {**gives(["batch", 5]), "b": TWO_INPUTS}, {}, "spec.steps[1].inputs.k", "make this one [batch,4]"),
     (AB, {"b": {"batching": {"maxSize": 4}}}, {}, "spec.steps[1].model", "batching.split: true"),
     (chain("a"), {}, {"shape": [9, 4], "batching": None}, "spec.steps[0].model", "fed 9 rows"),
+    (chain("a"), gives([3, 4], batching={"maxSize": 8, "merge": False}), {}, "spec.outputs[0]", "one row for each"),
+    (chain("a"), {"a": {"inputs": [tensor("x", shape=["batch", "n"])], "maxLengths": {"n": 2}}}, {}, "spec.steps[0].inputs", "fed n = 4"),
 ]
 # fmt: on
 
@@ -121,3 +123,14 @@ def test_members_come_from_the_ensembles_own_namespace():
     elsewhere = manifest("a")
     elsewhere["metadata"]["namespace"] = "other"
     assert admission.check_together([ensemble(chain("a")), elsewhere])[0].warnings
+
+
+def test_a_member_that_is_invalid_is_not_also_called_missing():
+    assert verdict(AB, {"b": {"gpu": 1}}).warnings == []
+
+
+def test_nesting_has_a_limit():
+    nest = [ensemble(chain(f"e{n + 1}"), f"e{n}") for n in range(33)]
+    outer, inner, *_ = admission.check_together(nest)
+    assert "nested at most 32 deep" in str(outer.problems[0])
+    assert inner.problems == []

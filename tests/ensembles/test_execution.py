@@ -1,3 +1,6 @@
+import gc
+import time
+import weakref
 from collections import deque
 from functools import partial
 
@@ -6,6 +9,7 @@ import pytest
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
+from batchyard_runtime.scheduling.request import Callbacks
 from batchyard_runtime.server import StartError
 from tests.ensembles.support import COLUMN, chain, ensemble, step
 from tests.runtime.test_datatypes import message
@@ -202,7 +206,7 @@ def test_a_callers_timeout_and_priority_reach_the_members(serve_all):
     eventually(lambda: gate.batches)
     status, reply = served.send([[9]], parameters={"timeout": 50_000})
     assert status == 503
-    assert 'steps[0] ("a"): the request reached its caller\'s timeout' in reply["error"]
+    assert 'steps[0] ("a"): the request reached its timeout of 0.05 s' in reply["error"]
     served.model = served["a"]
     calls += served.line_up(partial(served.infer, ONE * n, priority=p) for n, p in [(2, 2), (3, 1)])
     gate.open()
@@ -273,3 +277,99 @@ def test_an_output_keeps_its_members_labels(serve_all, tmp_path):
     )
     best = tritonclient.grpc.InferRequestedOutput("y", class_count=1)
     assert served.infer(ONE, outputs=[best]).tolist() == [[b"2.000000:0:cat"]]
+
+
+def test_a_timeout_covers_waiting_and_not_earlier_steps_running(serve_all):
+    served = serve_all(ensemble(chain("a", "b")), a=times(2), b=times(3))
+    gate = served.hold_member("a")
+    call = served.pool.submit(served.infer, ONE, timeout=200_000)
+    eventually(lambda: gate.batches)
+    time.sleep(0.3)
+    gate.open()
+    assert call.result() == 6
+
+
+def test_f09_holds_when_the_optional_branch_is_in_a_nested_ensemble(serve_all):
+    add = graph([node("Add", "x k", "y")], [X, K], [Y], k=np.float32([[0]]))
+    inner = step("inner", {"x": "x", "hint": "hint"}, {"y": "t", "doubled": "d"})
+    outer = ensemble([inner, step("sum", {"x": "t", "k": "d"}, "y")], inputs=HINTED["inputs"])
+    served = serve_all(
+        outer,
+        ensemble(name="inner", **HINTED),
+        h=times(2),
+        sum=(add, {"inputs": [X, {**K, "optional": True}]}),
+    )
+    assert served.infer(ONE) == 1
+    assert served.result("http", {"x": ONE, "hint": 5 * ONE}).as_numpy("y") == 21
+
+
+def test_no_rows_fit_whatever_follows_a_member_with_a_free_axis(serve_all):
+    free = times(2), {"outputs": [tensor("y", shape=["batch", -1])]}
+    for_callers, for_a_step = (
+        MANY,
+        {**MANY["spec"], "batching": None, "steps": chain("rows", "a", "b")},
+    )
+    served = serve_all(
+        for_callers, ensemble(name="n", **for_a_step), rows=counting(), a=free, b=times(3)
+    )
+    for name in "mn":
+        assert served.infer(np.array(0, np.float32), model=name).shape == (0, 1)
+
+
+def test_f25_rows_of_a_caller_who_left_are_taken_out_of_a_waiting_batch(serve_all):
+    served = serve_all(ensemble(chain("a"), batching={"maxSize": 3, "maxDelay": "50s"}), a=times(2))
+    gate = served.hold_member("a")
+    served.pool.submit(served.infer, ONE, model="a")
+    eventually(lambda: gate.batches)
+    calls = [
+        served.stub.ModelInfer.future(message("FP32", [1, 1], fp32_contents=[n])) for n in (5, 6, 7)
+    ]
+    eventually(lambda: served["a"].queue.callers == 3)
+    calls[1].cancel()
+    eventually(lambda: served["a"].queue.callers == 2)
+    gate.open()
+    assert [call.result().outputs[0].contents.fp32_contents for call in calls[::2]] == [[10], [14]]
+    assert sorted(gate.batches[1]["x"].ravel()) == [5, 7]
+
+
+def test_an_ensemble_does_not_overfill_its_own_members_queue(serve_all):
+    steps = [{**each, "model": "a"} if each["model"] == "b" else each for each in FORK]
+    member = times(2), {"batching": {"maxSize": 8, "merge": False}, "queue": {"maxRequests": 4}}
+    served = serve_all(ensemble(steps), a=member, sum=ADD)
+    gate = served.hold_member("a")
+    calls = [served.pool.submit(served.infer, ONE * n) for n in range(10)]
+    eventually(lambda: served["m"].queue.requests == 8)
+    gate.open()
+    assert [call.result() for call in calls] == [4 * n for n in range(10)]
+
+
+def test_f10_small_requests_do_not_make_it_forget_a_large_one(serve_all):
+    spec = {**MANY["spec"], "batching": None, "queue": {"maxBytes": "16Mi"}}
+    any_rows = times(2, [-1, 1])
+    served = serve_all(ensemble(**spec), rows=counting(), a=any_rows)
+    for rows in [2**19, *[1] * 100]:
+        served.infer(np.array(rows, np.float32))
+    gate = served.hold_member("a")
+    calls = [served.pool.submit(served.infer, np.array(2**19, np.float32)) for _ in range(20)]
+    eventually(lambda: served["m"].queue.requests + served.counts("rows")[0] == 121)
+    assert served["m"].queue.requests >= 15
+    gate.open()
+    assert {len(call.result()) for call in calls} == {2**19}
+
+
+@pytest.mark.parametrize("name", ["a", "m"])
+def test_tensors_are_freed_without_the_garbage_collector(serve_all, name):
+    split = {"batching": {"maxSize": 2, "split": True}}
+    served, heard = serve_all(ensemble(chain("a"), **split), a=(times(2), split)), []
+
+    async def send():
+        x = np.ones((5, 1), np.float32)
+        served[name].submit({"x": x}, (), Callbacks(heard.append, heard.append))
+        return weakref.ref(x)
+
+    gc.disable()
+    try:
+        sent = served.on_loop(send()).result()
+        eventually(lambda: heard and sent() is None, seconds=5)
+    finally:
+        gc.enable()

@@ -1,16 +1,22 @@
 """Waiting: limits, timeouts, priorities, and callers who leave."""
 
+import random
 import threading
 from functools import partial
+from types import SimpleNamespace
 
 import grpc
 import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
+from batchyard_api import admission
+from batchyard_runtime.scheduling.queue import Queue
+from batchyard_runtime.scheduling.request import Call, Request
 from tests.runtime.test_datatypes import message
 from tests.runtime.test_http import connect, raw_request
 from tests.support import graphs
+from tests.support.manifests import manifest
 from tests.support.servers import eventually
 
 ONE = np.ones((1, 1), np.float32)
@@ -178,3 +184,25 @@ def test_with_preserve_order_an_early_answer_waits_for_the_one_before(serve):
         second.result(0.2)
     gate.open()
     assert (gate.first.result(), second.result()) == (2, 4)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_next_batch_starts_with_the_oldest_request_of_the_best_level(seed):
+    dice, waiting = random.Random(seed), []
+    queue = Queue(admission.check(manifest(batching={"maxSize": 2})).model.spec)
+    for now in range(2000):
+        action = dice.random()
+        if action < 0.55 or not waiting:
+            level = dice.randint(1, 2)
+            call = Call(SimpleNamespace(rows=1), (), f"{level} {dice.randrange(40)}", level)
+            waiting.append(request := Request(call, [], 0, None))
+            request.arrived = now
+            queue.add(request)
+        elif action < 0.8:
+            assert queue.remove(waiting.pop(dice.randrange(len(waiting))))
+        else:
+            first = min(waiting, key=lambda each: (each.call.level, each.arrived))
+            expected = [each for each in waiting if each.call.lane == first.call.lane][:2]
+            assert queue.take(now, 99) == expected
+            waiting = [each for each in waiting if each not in expected]
+        assert queue.requests == len(waiting)

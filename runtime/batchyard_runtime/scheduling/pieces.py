@@ -29,7 +29,6 @@ class Pieces:
         # All of the request stays in memory for as long as any piece waits.
         self.current = piece = Request(call, data, whole.size, self)
         piece.id, piece.parameters = whole.id, whole.parameters
-        piece.inherited_deadline = whole.deadline
         piece.weight = whole.weight if stop == whole.rows else 0
         return piece
 
@@ -48,7 +47,13 @@ class Pieces:
             joined.append(np.concatenate(parts))
         if self._whole.caller is not None:
             self._whole.caller.answer(joined)
+        self._let_go()
 
     def fail(self, error: ServingError) -> None:
         if self._whole.caller is not None:
             self._whole.caller.fail(error)
+        self._let_go()
+
+    def _let_go(self) -> None:
+        # The request refers back to this, and the cycle would keep its tensors in memory.
+        self._whole.caller = self._whole.on_abandon = None

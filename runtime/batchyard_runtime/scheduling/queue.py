@@ -1,7 +1,9 @@
 """Waiting requests, in one lane for each shape, so that an unlike request never ends a batch."""
 
+import heapq
 import itertools
 from collections import deque
+from operator import attrgetter
 
 from batchyard_api import quantities
 from batchyard_api.resource import Spec
@@ -10,6 +12,11 @@ from batchyard_runtime.scheduling.request import Request
 
 class _Lane(deque[Request]):
     rows = 0
+    turn: "_Turn | None" = None
+
+
+_Turn = tuple[float, int, int, str]
+"""The level and arrival of a lane's first request, a number that breaks ties, and the lane."""
 
 
 class Queue:
@@ -27,6 +34,9 @@ class Queue:
         self._enough_rows = max(self._preferred, default=self._max_rows)
         self._delay = round(batching.delay_seconds * 1e9) if batching else 0
         self._lanes: dict[str, _Lane] = {}
+        self._turns: list[_Turn] = []
+        """A heap. Entries that are no longer their lane's are dropped as they come up."""
+        self._numbers = itertools.count()
         self.requests = 0
         self._bytes = 0
 
@@ -51,20 +61,24 @@ class Queue:
     def add(self, request: Request) -> None:
         lane = self._lanes.get(request.call.lane)
         if lane is None:
-            lane = self._lanes[request.call.lane] = _Lane()
-        lane.append(request)
+            lane = self._lanes[request.call.lane] = _Lane([request])
+            self._line_up(lane)
+        else:
+            lane.append(request)
         lane.rows += request.rows
         self.requests += 1
         self._bytes += request.size
 
     def take(self, now: float, room: int) -> list[Request]:
         """The next batch that is due, if any: by priority, then by age."""
-        lanes, overdue = list(self._lanes.values()), now - self._delay
-        if self._delay:
-            lanes = [x for x in lanes if x[0].arrived <= overdue or self._is_enough(x)]
-        if not lanes:
+        if not self._lanes:
             return []
-        lane = lanes[0] if len(lanes) == 1 else min(lanes, key=_turn)
+        lane, overdue = self._first(), now - self._delay
+        if self._delay and not self._is_due(lane, overdue):
+            due = [each for each in self._lanes.values() if self._is_due(each, overdue)]
+            if not due:
+                return []
+            lane = min(due, key=attrgetter("turn"))
         most = min(room, self._max_rows)
         if self._preferred and not (self._delay and lane[0].arrived <= overdue):
             most = min(most, self._preferred_rows(lane) or self._enough_rows)
@@ -96,10 +110,23 @@ class Queue:
     def waiting(self) -> list[Request]:
         return [request for lane in self._lanes.values() for request in lane]
 
-    def _is_enough(self, lane: _Lane) -> bool:
-        return lane.rows >= self._enough_rows or bool(
-            self._preferred and self._preferred_rows(lane)
-        )
+    def _line_up(self, lane: _Lane) -> None:
+        first = lane[0]
+        lane.turn = first.call.level, first.arrived, next(self._numbers), first.call.lane
+        if len(self._turns) >= 2 * len(self._lanes):
+            self._turns = sorted([each.turn for each in self._lanes.values() if each.turn])
+        else:
+            heapq.heappush(self._turns, lane.turn)
+
+    def _first(self) -> _Lane:
+        while not (lane := self._lanes.get(self._turns[0][-1])) or lane.turn is not self._turns[0]:
+            heapq.heappop(self._turns)
+        return lane
+
+    def _is_due(self, lane: _Lane, overdue: float) -> bool:
+        if lane[0].arrived <= overdue or lane.rows >= self._enough_rows:
+            return True
+        return bool(self._preferred and self._preferred_rows(lane))
 
     def _preferred_rows(self, lane: _Lane) -> int:
         """The largest preferred size that the lane's first requests add up to, or 0."""
@@ -112,9 +139,7 @@ class Queue:
         lane.rows -= rows
         self.requests -= len(requests)
         self._bytes -= sum([request.size for request in requests])
-        if not lane:
+        if lane:
+            self._line_up(lane)
+        else:
             del self._lanes[requests[0].call.lane]
-
-
-def _turn(lane: _Lane) -> tuple[float, int]:
-    return lane[0].call.level, lane[0].arrived

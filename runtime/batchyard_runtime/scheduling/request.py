@@ -53,12 +53,10 @@ class Request:
     """Few requests set the attributes that have defaults here, so making one costs little."""
 
     arrived: int
-    expires: float
     id: str | None = None
     parameters = NO_PARAMETERS
     weight = 1
     """How many callers' requests it stands for: several for an ensemble's batch, 0 for a piece."""
-    inherited_deadline = math.inf
     on_abandon: Callable[[], None] | None = None
     """Set by whatever has started other work on its behalf."""
 
@@ -72,10 +70,8 @@ class Request:
         """None once nobody waits for the answer."""
 
     @property
-    def deadline(self) -> float:
-        """When its caller's own timeout runs out, on the monotonic clock in nanoseconds."""
-        timeout = self.call.timeout_us * 1000 or math.inf
-        return min(self.inherited_deadline, self.arrived + timeout)
+    def expires(self) -> float:
+        return self.arrived + self.call.wait_ns
 
 
 @dataclass(slots=True)

@@ -78,13 +78,21 @@ class Scheduler:
 
     def abandon(self, request: Request) -> None:
         request.caller = None
-        if self._queue.remove(request):
+        on_abandon, request.on_abandon = request.on_abandon, None
+        if on_abandon:
+            on_abandon()
+        elif self._queue.remove(request):
             self._fail(request, AbandonedError())
-        elif request.on_abandon:
-            request.on_abandon()
         if self._ordering:
             self._ordering.leave(request)
             self._loop.call_soon(self._ordering.release)
+
+    def withdraw(self, request: Request) -> bool:
+        """Take back a waiting request as if it had never been sent. Returns whether it could."""
+        if self._ordering or not self._queue.remove(request):
+            return False
+        request.caller = None
+        return True
 
     def turn_away(self, reason: str) -> None:
         """Fail all that still waits, and all that comes later."""
@@ -110,11 +118,7 @@ class Scheduler:
 
     def _enqueue(self, request: Request) -> None:
         self._queue.add(request)
-        expires = request.arrived + request.call.wait_ns
-        if request.inherited_deadline < expires:
-            expires = request.inherited_deadline
-        request.expires = expires
-        if expires < self._next_expiry:
+        if (expires := request.arrived + request.call.wait_ns) < self._next_expiry:
             self._expire_at(expires)
         if not self._dispatch_is_next:
             self._dispatch_soon()
@@ -148,9 +152,10 @@ class Scheduler:
                 self._delay_timer = self._loop.call_later(wait, self._dispatch_soon)
                 break
         self._dispatch_is_next = False
-        for _ in range(len(self._overflow)):
-            request = self._overflow.popleft()
-            self._fail(request, _full(queue.limit_reached(request) or "its limits"))
+        while self._overflow:
+            self._take_in_overflow()
+            if self._overflow and (limit := queue.limit_reached(self._overflow[0])):
+                self._fail(self._overflow.popleft(), _full(limit))
         if out_of_time:
             self._dispatch_soon()
 
@@ -185,9 +190,9 @@ class Scheduler:
 
     def _fail(self, request: Request, error: ServingError) -> None:
         caller, request.caller, request.on_abandon = request.caller, None, None
-        # An ensemble sends a failed batch again caller by caller, and those are counted.
-        if request.weight <= 1:
-            self._statistics.failed(error, monotonic_ns() - request.arrived)
+        # Where some caller is to blame, an ensemble sends each one's rows again, and those count.
+        if request.weight <= 1 or isinstance(error, UnavailableError | AbandonedError):
+            self._statistics.failed(error, monotonic_ns() - request.arrived, request.weight or 1)
         if caller is not None:
             caller.fail(error)
 
@@ -208,15 +213,9 @@ class Scheduler:
                 request.call = dataclasses.replace(
                     call, level=call.level + 0.5, lane=f"late {call.lane}", wait_ns=math.inf
                 )
-                request.inherited_deadline = math.inf
                 self._enqueue(request)
             else:
-                inherited = request.expires == request.inherited_deadline
-                timeout = (
-                    "its caller's timeout"
-                    if inherited
-                    else f"its timeout of {call.wait_ns / 1e9:g} s"
-                )
+                timeout = f"its timeout of {call.wait_ns / 1e9:g} s"
                 message = f"the request reached {timeout} in the queue: try again later"
                 self._fail(request, UnavailableError(message))
         if (

@@ -52,6 +52,6 @@ class Statistics:
             batch = self.batches[execution.rows] = Compute()
         batch.add(execution, 1)
 
-    def failed(self, error: ServingError, waited: int = 0) -> None:
-        self.failures[error.reason] += 1
-        self.failed_total += waited
+    def failed(self, error: ServingError, waited: int = 0, callers: int = 1) -> None:
+        self.failures[error.reason] += callers
+        self.failed_total += waited * callers

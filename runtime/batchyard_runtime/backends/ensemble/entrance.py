@@ -1,9 +1,13 @@
 """Lets batches into an ensemble while there is memory for them. The rest wait, still small."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
+from time import monotonic
 
 from batchyard_api import shapes
+from batchyard_api.shapes import BATCH
+from batchyard_api.tensors import Output
 from batchyard_runtime.backends.ensemble import routes
 from batchyard_runtime.backends.ensemble.routes import Route
 from batchyard_runtime.backends.ensemble.run import Run
@@ -16,6 +20,8 @@ from batchyard_runtime.tensors import DTYPES
 
 # Until a run has shown how large its tensors get.
 _FIRST_ROWS = 64
+# The largest size seen is forgotten slowly, since small requests say nothing about the next one.
+_HALF_LIFE_SECONDS = 60
 
 
 class Entrance:
@@ -29,12 +35,29 @@ class Entrance:
         self._most_runs = model.spec.instance_count
         self._rows = 0
         self._budget = model.queue.max_bytes
-        first_rows = max(_FIRST_ROWS, model.spec.batching.max_size if model.spec.batching else 1)
-        self._bytes_a_row = max(self._budget / first_rows, _largest_declared_row(model))
+        spec = model.spec
+        first_rows = max(
+            _FIRST_ROWS, spec.instance_count, spec.batching.max_size if spec.batching else 1
+        )
+        made = [
+            member.outputs[name]
+            for step, member in zip(spec.steps, model.members, strict=True)
+            for name in step.outputs
+        ]
+        self._guess = max(self._budget / first_rows, *map(_least_row, made))
+        self._largest_row, self._largest_at = 0.0, 0.0
+        # No step may find its member's queue full of this ensemble's own requests.
+        self._most_rows = min(
+            m.spec.queue.max_requests // n for m, n in Counter(model.members).items()
+        )
+        if any(shapes.is_free(axis) and axis != BATCH for tensor in made for axis in tensor.shape):
+            # Any request may turn out larger than all before it.
+            self._most_rows = min(self._most_rows, 2 * first_rows)
+        self._leaves = _leaves(model)
 
     @property
     def ready(self) -> bool:
-        return all(member.ready for member in self._model.members)
+        return all(leaf.ready for leaf in self._leaves)
 
     @property
     def idle(self) -> bool:
@@ -43,8 +66,11 @@ class Entrance:
     def room(self) -> int:
         if len(self._runs) >= self._most_runs:
             return 0
-        largest = max([self._bytes_a_row, *(run.peak / run.rows for run in self._runs), 1])
-        return max(int(self._budget / largest) - self._rows, 0 if self._runs else 1)
+        row = max(
+            [self._guess, self._recent_row(), *(run.peak / run.rows for run in self._runs), 1]
+        )
+        allowed = min(int(self._budget / row), self._most_rows)
+        return max(allowed - self._rows, 0 if self._runs else 1)
 
     def start(self, batch: list[Request], done: Done) -> None:
         call = batch[0].call
@@ -65,16 +91,27 @@ class Entrance:
     def _ended(self, run: Run) -> None:
         self._runs.remove(run)
         self._rows -= run.rows
+        if run.peak / run.rows > self._recent_row():
+            self._largest_row, self._largest_at = run.peak / run.rows, monotonic()
         if run.completed:
-            # Quick to rise and slow to fall, since sizes may differ from request to request.
-            self._bytes_a_row = max(run.peak / run.rows, self._bytes_a_row * 0.9)
+            self._guess = 0
         self.on_room()
 
+    def _recent_row(self) -> float:
+        return float(
+            self._largest_row * 0.5 ** ((monotonic() - self._largest_at) / _HALF_LIFE_SECONDS)
+        )
 
-def _largest_declared_row(model: Model) -> int:
-    return max(
-        math.prod(int(axis) for axis in tensor.shape if not shapes.is_free(axis))
-        * DTYPES[tensor.datatype].itemsize
-        for step, member in zip(model.spec.steps, model.members, strict=True)
-        for tensor in map(member.outputs.__getitem__, step.outputs)
-    )
+
+def _least_row(tensor: Output) -> int:
+    values = math.prod(int(axis) for axis in tensor.shape if not shapes.is_free(axis))
+    return values * DTYPES[tensor.datatype].itemsize
+
+
+def _leaves(model: Model) -> set[Model]:
+    """The members that are not ensembles, however deeply they are nested."""
+    leaves, level = set[Model](), {model}
+    while level := {member for each in level for member in each.members}:
+        leaves |= {member for member in level if not member.spec.steps}
+        level -= leaves
+    return leaves

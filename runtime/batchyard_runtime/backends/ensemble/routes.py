@@ -38,7 +38,7 @@ class Route:
 
 def plan(model: Model, call: Call) -> Route:
     spec, order = model.spec, flow.order(model.spec)
-    absent = _absent(model, order, {slot.tensor.name for slot in call.layout.slots})
+    absent = _absent(model, frozenset(slot.tensor.name for slot in call.layout.slots), {})
     for name in call.outputs:
         if name in absent:
             raise BadRequestError(
@@ -70,17 +70,29 @@ def plan(model: Model, call: Call) -> Route:
     return Route(list(stops.values()), dict(uses))
 
 
-def _absent(model: Model, order: list[int], sent: set[str]) -> dict[str, list[str]]:
-    """The tensors that cannot exist, each with the left-out inputs that it would need."""
+Absent = dict[str, list[str]]
+"""The tensors that cannot exist, each with the left-out inputs that it would need."""
+
+
+def _absent(model: Model, sent: frozenset[str], known: dict[object, Absent]) -> Absent:
+    """`known` remembers the answers for nested ensembles."""
+    if (model, sent) in known:
+        return known[model, sent]
     absent = {tensor.name: [tensor.name] for tensor in model.spec.inputs if tensor.name not in sent}
-    for index in order:
-        step, member = model.spec.steps[index], model.members[index].spec
-        lacking = [step.inputs[t.name] for t in member.inputs if not t.optional]
+    for index in flow.order(model.spec):
+        step, member = model.spec.steps[index], model.members[index]
+        given = frozenset(theirs for theirs, ours in step.inputs.items() if ours not in absent)
+        lacking = [t.name for t in member.spec.inputs if not t.optional and t.name not in given]
         # With no input at all, a member that batches would have no rows.
-        if member.batching and all(name in absent for name in step.inputs.values()):
-            lacking = lacking or list(step.inputs.values())
-        if causes := [cause for name in lacking for cause in absent.get(name, ())]:
-            absent.update(dict.fromkeys(step.outputs.values(), sorted({*causes})))
+        if member.spec.batching and not given:
+            lacking = list(step.inputs)
+        inner = _absent(member, given, known) if member.spec.steps and not lacking else {}
+        for theirs, ours in step.outputs.items():
+            if needs := lacking or inner.get(theirs):
+                unmapped = {name: [f"{name} of {step.model}"] for name in needs}
+                causes = (absent.get(step.inputs.get(name, ""), unmapped[name]) for name in needs)
+                absent[ours] = sorted({cause for each in causes for cause in each})
+    known[model, sent] = absent
     return absent
 
 

@@ -14,7 +14,13 @@ from batchyard_runtime import tensors
 from batchyard_runtime.backends.ensemble import answers, values
 from batchyard_runtime.backends.ensemble.routes import Route, Stop
 from batchyard_runtime.backends.ensemble.values import Party, Value
-from batchyard_runtime.errors import AbandonedError, BadOutputError, ServingError, for_caller
+from batchyard_runtime.errors import (
+    AbandonedError,
+    BadOutputError,
+    ServingError,
+    UnavailableError,
+    for_caller,
+)
 from batchyard_runtime.model import Model
 from batchyard_runtime.scheduling.instances import Done
 from batchyard_runtime.scheduling.request import Callbacks, Execution, Outcome, Request
@@ -46,7 +52,6 @@ class Run:
         self._party: Party = tuple(batch)
         self._call = batch[0].call
         self._started = monotonic_ns()
-        self._deadline = min([request.deadline for request in batch])
         self._sources = {slot.tensor.name: slot.tensor for slot in self._call.layout.slots}
         self._reshapes = model.spec.adapt_batch_axis or any(
             t.model_shape is not None for t in model.spec.inputs
@@ -123,7 +128,7 @@ class Run:
                 stop.outputs,
                 reply,
                 priority=self._call.priority,
-                deadline=self._deadline,
+                timeout_us=self._call.timeout_us,
                 weight=len(party),
             )
         except ServingError:
@@ -144,7 +149,7 @@ class Run:
                 array = arrays[request]
                 inputs[tensor.name] = (
                     values.shaped(array, source, tensor.shape, adapt=adapt)
-                    if self._reshapes
+                    if self._reshapes or not array.size
                     else array
                 )
             try:
@@ -161,7 +166,7 @@ class Run:
                     request_id=request.id,
                     parameters=request.parameters,
                     priority=self._call.priority,
-                    deadline=request.deadline,
+                    timeout_us=self._call.timeout_us,
                 )
             except ServingError as error:
                 stop.member.statistics.failed(error)
@@ -173,6 +178,10 @@ class Run:
         self._advance()
 
     def _whole_failed(self, visit: _Visit, error: ServingError) -> None:
+        if isinstance(error, UnavailableError):
+            for request in self._party:
+                self._failed(visit, request, error)
+            return
         # Caller by caller, so that only the guilty fail, and no error speaks of another's rows.
         self._visits.remove(visit)
         self._due.append(replace(visit.stop, takes_batches=False))
@@ -194,8 +203,14 @@ class Run:
         if request not in self._party:
             return
         self._party = tuple(each for each in self._party if each is not request)
-        for visit in self._visits:
+        for visit in list(self._visits):
             self._recall(visit, request)
+            member, whole = visit.stop.member, visit.errands.get(None)
+            if whole and member.scheduler.withdraw(whole):
+                # It has not run yet, so it is sent again without this caller's rows.
+                member.statistics.failed(AbandonedError())
+                self._visits.remove(visit)
+                self._due.append(visit.stop)
         self._done([Outcome([request], error or AbandonedError())])
         self._advance()
 

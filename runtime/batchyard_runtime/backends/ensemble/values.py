@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from batchyard_api import shapes
-from batchyard_api.shapes import BATCH, Shape
+from batchyard_api.shapes import Shape
 from batchyard_api.tensors import Input
 from batchyard_runtime import tensors
 from batchyard_runtime.errors import BadRequestError
@@ -65,6 +65,10 @@ def shaped(array: Array, source: Input | None, target: Shape, *, adapt: bool) ->
         views.insert(0, shapes.reshape(array.shape, source.shape, source.model_shape))
     if adapt:
         views += [tuple(map(int, shapes.adapted(sizes, target))) for sizes in views]
+    if array.shape[:1] == (0,) and array.ndim == len(target):
+        # With no rows to go by, the lengths of free axes were made up.
+        rest = zip(target[1:], array.shape[1:], strict=True)
+        views.append((0, *(size if shapes.is_free(axis) else int(axis) for axis, size in rest)))
     fitting = (sizes for sizes in views if shapes.fits(target, sizes, {}))
     return array.reshape(next(fitting, array.shape))
 
@@ -73,15 +77,12 @@ def for_no_rows(
     member: Model, inputs: Mapping[str, Array], outputs: tuple[str, ...]
 ) -> list[Array] | None:
     """A member's empty outputs, if it batches and `inputs` have no rows; it is not run then."""
-    if not member.spec.batching or any(array.size for array in inputs.values()):
+    if not member.spec.batching or any(array.shape[:1] != (0,) for array in inputs.values()):
         return None
     lengths: dict[str, int] = {}
-    given = [tensor for tensor in member.spec.inputs if tensor.name in inputs]
-    if (
-        not all(shapes.fits(t.shape, inputs[t.name].shape, lengths) for t in given)
-        or lengths[BATCH]
-    ):
-        return None
+    for given in member.spec.inputs:
+        if given.name in inputs:
+            shapes.fits(given.shape, inputs[given.name].shape, lengths)
     empty = []
     for tensor in map(member.outputs.__getitem__, outputs):
         if not tensor.shape or not shapes.is_free(tensor.shape[0]):

@@ -1,9 +1,7 @@
 """The calls that a model's code makes of other models."""
 
-import math
 from collections import Counter
 from collections.abc import Callable
-from time import monotonic_ns
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -65,7 +63,7 @@ class Calls:
                 request_id=request_id or None,
                 parameters=request_parameters.for_model(parameters),
                 priority=request_parameters.whole_number(parameters, "priority"),
-                deadline=monotonic_ns() + timeout_us * 1000 if timeout_us > 0 else math.inf,
+                timeout_us=max(timeout_us, 0),
             )
         except ServingError as error:
             target.statistics.failed(error)
