@@ -152,6 +152,8 @@ def _stand_in(manifest: Any, path: FieldPath, *, missing: bool) -> FieldPath:
     """Replace or drop the value at `path`, and return the path that can no longer be trusted."""
     parent, key = _at(manifest, path[:-1]), path[-1]
     known = _fields_at(path[:-1]).get(str(key))
+    if not isinstance(parent, dict | list):  # a name that stands for a whole mapping
+        return _stand_in(manifest, path[:-1], missing=False)
     if isinstance(parent, list):
         if path[1] in ("inputs", "outputs") and path[-2] in ("shape", "modelShape"):
             parent[int(key)] = shapes.ANY
@@ -167,7 +169,7 @@ def _stand_in(manifest: Any, path: FieldPath, *, missing: bool) -> FieldPath:
         parent[key] = copy.deepcopy(example)
     elif missing or (known and known.is_required()):
         return _stand_in(manifest, path[:-1], missing=False)
-    elif isinstance(parent, dict):
+    else:
         parent.pop(key, None)
     return path
 

@@ -44,6 +44,32 @@ EVERYTHING = manifest(
     },
 )
 
+SCRIPT = manifest(
+    "script",
+    format="python",
+    source={"uri": "pvc://models/script", "entry": "1/model.py"},
+    inputs=[tensor("x", shape=["batch", "n"], ragged=True)],
+    batching={"maxSize": 8, "preferredSizes": [4]},
+    queue={
+        "priorityLevels": 2,
+        "levels": [{"priority": 1, "timeout": "1s", "onTimeout": "Demote"}],
+    },
+    warmUp=[{"inputs": [{"name": "x", "shape": [1, 3], "random": True}], "requests": 2}],
+    parameters={"a": "b"},
+    calls=["m", {"model": "m", "version": "latest"}],
+)
+GRAPH = manifest(
+    "graph",
+    format="ensemble",
+    source=None,
+    adaptBatchAxis=True,
+    inputs=[tensor("x", modelShape=["batch", 2, 2])],
+    steps=[
+        {"model": "script", "inputs": {"x": "x"}, "outputs": {"y": "t"}},
+        {"model": "script", "version": 1, "inputs": {"x": "t"}, "outputs": {"y": "y"}},
+    ],
+)
+
 
 def padded(**pad):
     return {**TEXT, "batching": {"maxSize": 8, "pad": {"axis": "seq", "buckets": [8], **pad}}}
@@ -68,6 +94,7 @@ REFUSED = [
     ({"format": "ONNX"}, "spec.format", 'did you mean "onnx"?'),
     ({"format": "savedmodel"}, "spec.format", "does not serve savedmodel"),
     ({"format": None}, "spec.format", 'format: "onnx"'),
+    ({"format": "python", "calls": ["My_Model"]}, "spec.calls[0].model", "lower-case"),
     ({"version": 0}, "spec.version", "from 1"),
     ({"version": "2"}, "spec.version", "remove the quotes"),
     ({"modelName": "a/b"}, "spec.modelName", "letters"),
@@ -163,6 +190,8 @@ def test_one_mistake_is_one_problem_with_its_fix(spec, field, words):
     "good",
     [
         EVERYTHING,
+        SCRIPT,
+        GRAPH,
         manifest(inputs=[tensor("text", "BYTES", ["batch"])]),
         manifest(
             inputs=[tensor("k", shape=[1], modelShape=[])],
@@ -247,7 +276,7 @@ JUNK = st.recursive(
 @settings(max_examples=600)
 @given(st.data())
 def test_any_damage_gives_a_model_or_problems_and_leaves_the_manifest_alone(data):
-    root = {"manifest": copy.deepcopy(EVERYTHING)}
+    root = {"manifest": copy.deepcopy(data.draw(st.sampled_from([EVERYTHING, SCRIPT, GRAPH])))}
     for _ in range(data.draw(st.integers(1, 4))):
         *path, key = data.draw(st.sampled_from(list(places(root))[1:]))
         parent = root
@@ -258,7 +287,7 @@ def test_any_damage_gives_a_model_or_problems_and_leaves_the_manifest_alone(data
         else:
             parent[key] = data.draw(JUNK)
     before = copy.deepcopy(root)
-    verdict = admission.check(root["manifest"])
+    *_, verdict, _ = admission.check_together([SCRIPT, root["manifest"], GRAPH])
     assert (verdict.model is None) == bool(verdict.problems)
     assert all(each.found and each.expected and each.fix for each in verdict.problems)
     assert root == before
