@@ -11,6 +11,7 @@ import typer
 from typer.core import TyperCommand
 
 from batchyard_api.problems import show
+from batchyard_cli import flag_names
 from batchyard_runtime.settings import ControlMode, Repositories, Settings
 
 Value = TypeVar("Value")
@@ -148,9 +149,13 @@ class Command(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         ctx.obj, others, waiting = Flags(), [], args[::-1]
+        own = {name for each in self.get_params(ctx) for name in each.opts}
         while waiting and waiting[-1] != "--":
             word = waiting.pop()
             name, equals, value = word.removeprefix("--").partition("=")
+            if word.startswith("--") and name and f"--{name}" not in own:
+                name = flag_names.in_full(name)
+                word = f"--{name}{equals}{value}"
             if not (word.startswith("--") and re.fullmatch(_KNOWN, name)):
                 others.append(word)
                 continue

@@ -2,6 +2,7 @@
 
 import pytest
 
+from batchyard_cli import flag_names
 from tests.support import graphs
 from tests.support.triton import ONNX, Repository, add, ports, run, validate
 
@@ -38,6 +39,9 @@ def test_a_usual_command_line(root):
         ("--model-control-mode", 2, "needs a value"),
         ("--allow-http=false --allow-grpc=false", 2, "leave HTTP or gRPC on"),
         ("--no-such-flag", 2, "--no-such-flag"),
+        ("--cache-conf local,size=1", 3, "--cache-config: batchyard does not serve"),
+        ("--model-con=none", 2, "--model-config-name or --model-control-mode"),
+        ("--host=127.0.0.1 --http-po=-1", 2, "'--http-port'"),
         (".", 2, "not both"),
     ],
 )
@@ -45,6 +49,17 @@ def test_refusals(root, flags, status, said):
     done = run("serve", "--model-store", root, *flags.split())
     assert done.exit_code == status
     assert said in done.stderr
+
+
+def test_a_flag_may_be_cut_short(root):
+    add(root, "broken", "nonsense: 1")
+    done = run("validate", f"--model-repo={root}", "--model-control", "explicit", "--load=m")
+    assert (done.exit_code, done.stdout) == (0, "valid: m\n")
+
+
+def test_every_flag_of_tritonserver_is_known(root):
+    for name in flag_names.NAMES:
+        assert "No such option" not in run("serve", f"--{name}=1", "--http-port=-1").stderr
 
 
 def test_model_config_name_chooses_another_config(root):
