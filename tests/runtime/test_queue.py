@@ -12,7 +12,7 @@ from tritonclient.utils import InferenceServerException
 
 from batchyard_api import admission
 from batchyard_runtime.scheduling.queue import Queue
-from batchyard_runtime.scheduling.request import Call, Request
+from batchyard_runtime.scheduling.request import Call, Callbacks, Request
 from tests.runtime.test_datatypes import message
 from tests.runtime.test_http import connect, raw_request
 from tests.support import graphs
@@ -206,3 +206,28 @@ def test_the_next_batch_starts_with_the_oldest_request_of_the_best_level(seed):
             assert queue.take(now, 99) == expected
             waiting = [each for each in waiting if each not in expected]
         assert queue.requests == len(waiting)
+
+
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+def test_a_timeout_limits_only_waiting(serve, protocol):
+    served = serve(graphs.times(2), batching={"maxSize": 1})
+    gate = served.hold(ONE)
+    with pytest.raises(InferenceServerException, match="timeout"):
+        served.infer(3 * ONE, protocol, timeout=1)
+    gate.open()
+    eventually(lambda: served.model.idle)
+    assert served.infer(5 * ONE, protocol, timeout=1) == 10
+    assert [run["x"].item() for run in gate.batches] == [1, 5]
+
+
+def test_of_two_hasty_requests_for_one_free_instance_only_the_first_runs(serve):
+    served, heard = serve(graphs.times(2), batching={"maxSize": 1}), []
+    caller = Callbacks(lambda _: heard.append("ran"), lambda error: heard.append(error.reason))
+
+    async def send_both():
+        for _ in range(2):
+            served.model.submit({"x": ONE}, (), caller, timeout_us=1)
+
+    served.on_loop(send_both()).result()
+    eventually(lambda: len(heard) == 2)
+    assert sorted(heard) == ["REJECTED", "ran"]

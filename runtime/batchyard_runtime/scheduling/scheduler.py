@@ -30,6 +30,8 @@ from batchyard_runtime.scheduling.statistics import Statistics
 
 # Looking for requests that have timed out reads the whole queue, so it is not done more often.
 _EXPIRY_STEP_NS = 5_000_000
+# A longer timeout cannot pass between a request's arrival and the dispatch that follows it.
+_SHORT_TIMEOUT_NS = 1_000_000_000
 
 
 class Scheduler:
@@ -42,6 +44,8 @@ class Scheduler:
         self._loop, self._turns = asyncio.get_running_loop(), turns.of_running_loop()
         self._overflow = deque[Request]()
         """A burst that found the queue full but an instance free, until the next dispatch."""
+        self._unhindered: set[Request] = set()
+        """Found an instance free, and so have not begun to wait, until the next dispatch."""
         self._refusal = ""
         self._dispatch_is_next = False
         self._delay_timer: asyncio.TimerHandle | None = None
@@ -70,6 +74,8 @@ class Scheduler:
             self._ordering.join(request)
         if request.rows > self._max_rows:
             request = self._first_piece(request)
+        if request.call.wait_ns < _SHORT_TIMEOUT_NS:
+            self._spare(request)
         if limit:
             self._overflow.append(request)
             self._dispatch_soon()
@@ -108,6 +114,7 @@ class Scheduler:
             if self._refusal:
                 raise UnavailableError(self._refusal)
             piece.arrived = monotonic_ns()
+            self._spare(piece)
             self._enqueue(piece)
 
         pieces = Pieces(whole, self._max_rows, enqueue)
@@ -115,6 +122,10 @@ class Scheduler:
         first = pieces.next()
         first.arrived = whole.arrived
         return first
+
+    def _spare(self, request: Request) -> None:
+        if self._instances.room():
+            self._unhindered.add(request)
 
     def _enqueue(self, request: Request) -> None:
         self._queue.add(request)
@@ -143,10 +154,15 @@ class Scheduler:
                 break
             if now >= self._next_expiry:
                 self._expire()
+                if not queue.requests:
+                    continue
             # A full queue does not wait out the delay.
-            elif batch := queue.take(math.inf if self._overflow else now, room):
+            if batch := queue.take(math.inf if self._overflow else now, room):
                 self._instances.start(batch, self._deliver)
                 started = True
+                if self._unhindered and batch[0].caller is None:
+                    # It ran on the loop, so the others have waited for it.
+                    self._unhindered = {each for each in self._unhindered if each.arrived > now}
             else:
                 wait = (queue.next_due() - now) / 1e9
                 self._delay_timer = self._loop.call_later(wait, self._dispatch_soon)
@@ -158,6 +174,8 @@ class Scheduler:
                 self._fail(self._overflow.popleft(), _full(limit))
         if out_of_time:
             self._dispatch_soon()
+        else:
+            self._unhindered.clear()
 
     def _take_in_overflow(self) -> None:
         while self._overflow and not self._queue.limit_reached(self._overflow[0]):
@@ -206,7 +224,11 @@ class Scheduler:
     def _expire(self) -> None:
         now, self._next_expiry = monotonic_ns(), math.inf
         for request in self._queue.waiting():
-            if request.expires > now or not self._queue.remove(request):
+            if (
+                request.expires > now
+                or request in self._unhindered
+                or not self._queue.remove(request)
+            ):
                 continue
             call = request.call
             if call.demotes:
