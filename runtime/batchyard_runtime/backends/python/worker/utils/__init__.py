@@ -16,6 +16,7 @@ from batchyard_runtime.backends.python.worker.utils.datatypes import (
     deserialize_bytes_tensor,
     numpy_to_triton_type,
     serialize_byte_tensor,
+    text,
     triton_string_to_numpy,
     triton_to_numpy_type,
 )
@@ -88,7 +89,7 @@ class Logger:
 
     @staticmethod
     def log(message: object, level: int = INFO) -> None:
-        server.log(int(level), str(message))
+        server.log(int(level), text(message))
 
     @staticmethod
     def log_verbose(message: object) -> None:
@@ -108,7 +109,7 @@ class Logger:
 
 
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
-    return bool(server.ask("is_ready", str(model_name), str(model_version)))
+    return bool(server.ask("is_ready", text(model_name), text(model_version)))
 
 
 def load_model(*_: Any, **__: Any) -> NoReturn:

@@ -73,3 +73,10 @@ def deserialize_bytes_tensor(encoded_tensor: Any) -> Array:
         elements += struct.unpack_from(f"{length}s", raw, at + _LENGTH.size)
         at += _LENGTH.size + length
     return np.array(elements, object)
+
+
+def text(value: object) -> str:
+    """Triton takes bytes wherever it takes a string, and a BYTES tensor's elements are bytes."""
+    if isinstance(value, bytes | bytearray):
+        return value.decode(errors="backslashreplace")
+    return str(value)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from batchyard_runtime.backends.python.wire import Fault, Packed, Result
 from batchyard_runtime.backends.python.worker.link import TritonModelException, server
+from batchyard_runtime.backends.python.worker.utils.datatypes import text
 from batchyard_runtime.backends.python.worker.utils.responses import (
     InferenceResponse,
     Parameters,
@@ -14,7 +15,13 @@ from batchyard_runtime.backends.python.worker.utils.responses import (
     plain,
     result_of,
 )
-from batchyard_runtime.backends.python.worker.utils.tensor import Tensor, named, pack, unpack
+from batchyard_runtime.backends.python.worker.utils.tensor import (
+    Tensor,
+    named,
+    pack,
+    repeated,
+    unpack,
+)
 
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
 TRITONSERVER_REQUEST_RELEASE_ALL = 1
@@ -102,10 +109,10 @@ class InferenceRequest:
     ) -> None:
         if inputs is None or requested_output_names is None or model_name is None:
             raise TypeError("InferenceRequest needs model_name, inputs and requested_output_names")
-        self._id, self._correlation_id, self._flags = str(request_id), correlation_id, flags
+        self._id, self._correlation_id, self._flags = text(request_id), correlation_id, flags
         self._inputs = list(inputs)
-        self._outputs = tuple(dict.fromkeys(map(str, requested_output_names)))
-        self._model_name, self._model_version = str(model_name), int(model_version)
+        self._outputs = tuple(dict.fromkeys(map(text, requested_output_names)))
+        self._model_name, self._model_version = text(model_name), int(model_version)
         self._timeout = int(timeout)
         self._parameters: Parameters | None = plain(parameters) if parameters else None
 
@@ -173,9 +180,12 @@ class InferenceRequest:
         parameters |= {name: True for name, flag in _FLAGS.items() if self._flags & flag}
         if own := self._correlation_id:
             parameters["sequence_id"] = str(own) if isinstance(own, str) else int(own)
+        if len(inputs := pack(self._inputs)) < len(self._inputs):
+            name = repeated(self._inputs)[0]
+            raise TritonModelException(f"two inputs are named {name!r}: give only one")
         server.ask_later(
             settle,
-            *("call", self._model_name, version, pack(self._inputs), self._outputs),
+            *("call", self._model_name, version, inputs, self._outputs),
             *(self._id, parameters, self._timeout),
         )
         return future

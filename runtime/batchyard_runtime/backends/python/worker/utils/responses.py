@@ -6,7 +6,8 @@ from typing import Any
 
 from batchyard_runtime.backends.python.wire import BROKEN, Code, Result
 from batchyard_runtime.backends.python.worker.link import TritonModelException
-from batchyard_runtime.backends.python.worker.utils.tensor import Tensor, named, pack
+from batchyard_runtime.backends.python.worker.utils.datatypes import text
+from batchyard_runtime.backends.python.worker.utils.tensor import Tensor, named, pack, repeated
 
 Parameters = dict[str, bool | int | float | str]
 
@@ -16,7 +17,7 @@ class TritonError:
     UNAVAILABLE, UNSUPPORTED, ALREADY_EXISTS, CANCELLED = list(Code)[4:]
 
     def __init__(self, message: object, code: int = Code.INTERNAL) -> None:
-        self._message, self._code = str(message), Code(code)
+        self._message, self._code = text(message), Code(code)
 
     def __str__(self) -> str:
         return self._message
@@ -61,6 +62,9 @@ def result_of(response: InferenceResponse, outputs: tuple[str, ...]) -> Result:
     if error := response._error:
         return None, (int(error.code()), error.message())
     packed, kinds, data = response._packed, [], []
+    for name in repeated(response._tensors) if len(packed) < len(response._tensors) else ():
+        if name in outputs:
+            return None, (BROKEN, f"returned two tensors named {json.dumps(name)}: return one")
     for name in outputs:
         if name not in packed:
             found = f"only {json.dumps(list(packed))}" if packed else "nor any other"

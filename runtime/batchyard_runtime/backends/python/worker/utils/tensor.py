@@ -1,5 +1,6 @@
 """A named array."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -7,15 +8,16 @@ import numpy as np
 from batchyard_runtime.backends.python.wire import Packed
 from batchyard_runtime.backends.python.worker.link import TritonModelException
 from batchyard_runtime.backends.python.worker.utils import datatypes, dlpack
-from batchyard_runtime.backends.python.worker.utils.datatypes import DTYPES, NAMES, Array
+from batchyard_runtime.backends.python.worker.utils.datatypes import DTYPES, NAMES, Array, text
+from batchyard_runtime.backends.python.worker.utils.sharing import Loan
 
 
 class Tensor:
-    __slots__ = ("_array", "_datatype", "_name")
+    __slots__ = ("_array", "_datatype", "_loan", "_name")
+    _loan: Loan | None
 
     def __init__(self, name: str, array: Any) -> None:
-        # A copy, or a model that fills one buffer for each request would give all the last answer.
-        own = np.array(array, order="C")
+        own = np.asarray(array, order="C")
         datatype = NAMES.get(own.dtype)
         if datatype is None:
             own = own if own.dtype.isnative else own.astype(own.dtype.newbyteorder())
@@ -24,7 +26,12 @@ class Tensor:
             raise TritonModelException(
                 f"tensor {name!r} has the type {own.dtype}, which the protocol lacks: convert it"
             )
-        self._name, self._array, self._datatype = str(name), own, datatype
+        # Triton too reads strings at once, and DLPack cannot lend what is read-only.
+        if datatype == "BYTES" or not own.flags.writeable:
+            own, self._loan = own.copy(), None
+        else:
+            self._loan = Loan(own)
+        self._name, self._array, self._datatype = text(name), own, datatype
 
     @staticmethod
     def from_dlpack(name: str, tensor: Any) -> "Tensor":
@@ -56,22 +63,29 @@ class Tensor:
 
 
 def pack(tensors: list[Tensor]) -> dict[str, Packed]:
+    """Of two with one name, the later is kept."""
     packed = {}
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"expected a pb_utils.Tensor(name, array), not {type(tensor).__name__}")
         array, datatype = tensor._array, tensor._datatype
-        if tensor._name in packed:
-            raise TritonModelException(f"two tensors are named {tensor._name!r}: give only one")
-        data = datatypes.strings(array) if datatype == "BYTES" else array.tobytes()
+        data: Any
+        if tensor._loan:
+            data = tensor._loan.values(tensor._name)
+        else:
+            data = datatypes.strings(array) if datatype == "BYTES" else array.tobytes()
         packed[tensor._name] = datatype, array.shape, data
     return packed
+
+
+def repeated(tensors: list[Tensor]) -> list[str]:
+    return [name for name, times in Counter(each._name for each in tensors).items() if times > 1]
 
 
 def unpack(name: str, datatype: str, shape: tuple[int, ...], data: Any) -> Tensor:
     """Its array is writable, and shares memory with no other."""
     tensor = Tensor.__new__(Tensor)
-    tensor._name, tensor._datatype = name, datatype
+    tensor._name, tensor._datatype, tensor._loan = name, datatype, None
     if datatype == "BYTES":
         tensor._array = np.array(data, object).reshape(shape)
     else:
