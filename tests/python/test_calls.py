@@ -77,6 +77,15 @@ def test_a_failed_call_comes_back_in_its_response(serve_folders, tmp_path):
     assert wrong_type[0] == "INVALID_ARG"
     assert "FP64" in wrong_type[1]
     assert 'may not call "other" version 2' in wrong_version[1]
+    assert wrong_version[1].endswith('which now has "other" version 1')
+
+
+def test_a_call_to_an_idle_model_runs_whatever_its_timeout(serve_folders, tmp_path):
+    body = each("return call(b'other', x, timeout=1).exec()")
+    served = serve_folders(
+        write(tmp_path, body, calls=["other"]), write(tmp_path, each("return reply(-x)"), "other")
+    )
+    assert ask(served, 3) == [-3]
 
 
 def test_a_calls_timeout_covers_its_wait(serve_folders, tmp_path):

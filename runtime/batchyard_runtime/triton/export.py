@@ -50,8 +50,10 @@ def export(
                 notices.append(Finding(call.file, call.line, name, problem))
             elif call.model:
                 uses[name].add(call.model)
-                entry = member(call.model, LATEST if call.version == -1 else call.version)
-                called.setdefault(entry["model"], entry)
+                # A version that only the running code knows may be any of them.
+                for each in [call.version] if call.version else served[call.model].versions:
+                    entry = member(call.model, LATEST if each == -1 else each)
+                    called.setdefault(entry["model"], entry)
         if called:
             spec["calls"] = list(called.values())
         documents.append(admitting.manifest(names[name, version], name, spec))
@@ -63,7 +65,7 @@ def _obstacle(
 ) -> str | None:
     if call.model is None:
         return "a call to a model whose name is not a plain string"
-    if call.model not in served or call.version not in (-1, *served[call.model].versions):
+    if call.model not in served or call.version not in (None, -1, *served[call.model].versions):
         return f"a call to {show(call.model)}, or a version of it, that is not imported"
     reached, waiting = set(), [call.model]
     while waiting:

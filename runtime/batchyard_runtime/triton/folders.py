@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from batchyard_runtime.triton.pbtxt import Config
@@ -44,18 +44,25 @@ def selected(config: Config, present: list[int]) -> list[int]:
     return present[-1:]
 
 
-def fingerprint(folder: Path) -> int:
-    """A number that changes when a file in the folder does."""
-    facts, seen = [], set()
+def walk(folder: Path) -> Iterator[tuple[Path, list[str], list[str]]]:
+    """As `os.walk`, but sorted, and through links to each folder once."""
+    seen = set()
     for parent, children, names in os.walk(folder, followlinks=True):
         if (real := Path(parent).resolve()) in seen:
             children.clear()
             continue
         seen.add(real)
         children[:] = sorted(each for each in children if each != "__pycache__")
-        for name in sorted(names):
+        yield Path(parent), children, sorted(names)
+
+
+def fingerprint(folder: Path) -> int:
+    """A number that changes when a file in the folder does."""
+    facts = []
+    for parent, children, names in walk(folder):
+        for name in names:
             try:
-                status = Path(parent, name).stat()
+                status = (parent / name).stat()
             except OSError:  # a broken link, or just removed
                 continue
             facts.append((parent, name, status.st_size, status.st_mtime_ns, status.st_ino))

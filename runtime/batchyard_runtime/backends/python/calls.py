@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from batchyard_api.problems import listing, show
+from batchyard_api.problems import show
 from batchyard_runtime import tensors
 from batchyard_runtime.backends.python.batch import array_of
 from batchyard_runtime.backends.python.wire import Packed
@@ -84,7 +84,7 @@ class Calls:
             return max(fitting, key=lambda member: member.spec.version)
         if not self._to_any:
             wanted = show(name) + (f" version {version}" if named else "")
-            listed = listing(dict.fromkeys(member.name for member in members))
+            listed = ", ".join(f"{show(m.name)} version {m.version}" for m in members) or "none"
             raise NotFoundError(
                 f"model {show(self._model.name)} may not call {wanted}: list it in spec.calls, "
                 f"which now has {listed}"
