@@ -77,6 +77,12 @@ class Python(Section):
         description="How long execute may take. Past it the worker counts as hung: its requests "
         "fail, and it is replaced.",
     )
+    loose_shapes: bool = Field(
+        False,
+        description="Whether, as in Triton, an output is passed on although it lacks the batch "
+        "axis, has other axes of length 1, is in its shape rather than its modelShape, or is "
+        "empty. Not with batching.merge or batching.split.",
+    )
 
 
 class Spec(Section):

@@ -48,17 +48,22 @@ def fill(shape: Shape, lengths: Mapping[str, int]) -> list[Axis]:
 
 def suggest(shape: Shape, sizes: Sizes, lengths: Mapping[str, int]) -> list[Sizes]:
     """Shapes that fit and would hold the same values in the same order, likeliest first."""
-    found: dict[Sizes, None] = {}
-    for guesses in (_with_ones_moved(len(shape), sizes), _regrouped(fill(shape, lengths), sizes)):
-        for guess in itertools.islice(guesses, _MOST_TRIES):
-            if fits(shape, guess, dict(lengths)):
-                found[guess] = None
-        if found:
-            break
-    return list(found)[:_MOST_SUGGESTIONS]
+    found = with_ones_moved(shape, sizes, lengths)
+    found = found or _fitting(shape, _regrouped(fill(shape, lengths), sizes), lengths)
+    return found[:_MOST_SUGGESTIONS]
 
 
-def _with_ones_moved(rank: int, sizes: Sizes) -> Iterator[Sizes]:
+def with_ones_moved(shape: Shape, sizes: Sizes, lengths: Mapping[str, int]) -> list[Sizes]:
+    """Shapes that fit and differ from `sizes` only by axes of length 1, likeliest first."""
+    return _fitting(shape, _of_rank(len(shape), sizes), lengths)
+
+
+def _fitting(shape: Shape, guesses: Iterator[Sizes], lengths: Mapping[str, int]) -> list[Sizes]:
+    tried = dict.fromkeys(itertools.islice(guesses, _MOST_TRIES))
+    return [guess for guess in tried if fits(shape, guess, dict(lengths))]
+
+
+def _of_rank(rank: int, sizes: Sizes) -> Iterator[Sizes]:
     if len(sizes) > rank and math.prod(sizes[: len(sizes) - rank]) == 1:
         yield sizes[len(sizes) - rank :]
     kept = [size for size in sizes if size != 1]

@@ -21,9 +21,6 @@ class Control(Protocol):
     async def names(self) -> list[str]:
         """The models that could be loaded."""
 
-    def parameters(self, name: str) -> dict[str, str]:
-        """Those in a loaded model's own config, which callers may read."""
-
     async def load(self, name: str, config: str | None) -> None:
         """`config` is JSON, and stands in for the model's own."""
 

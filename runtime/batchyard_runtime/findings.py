@@ -14,6 +14,14 @@ class Unsupported(Problem):
     """Something that Triton serves and batchyard does not."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class InCode(Problem):
+    """A fault of a Python model's own code."""
+
+    file: Path
+    line: int = 1
+
+
 @dataclass(frozen=True)
 class Finding:
     file: Path

@@ -1,5 +1,6 @@
 """Takes a model from its manifest to ready, whatever its format."""
 
+import codecs
 import importlib
 import logging
 import time
@@ -120,15 +121,15 @@ def _gpus(model: Model, loader: Loader, device: Device | None) -> int:
     return 0 if obstacle else gpus
 
 
-def _labels(spec: Spec, folder: Folder) -> dict[str, list[str]]:
+def _labels(spec: Spec, folder: Folder) -> dict[str, list[bytes]]:
     labels, expected = {}, "a text file with one class name a line"
     for index, tensor in enumerate(spec.outputs):
         if tensor.labels:
             field = ("spec", "outputs", index, "labels")
-            try:
-                text = folder.file(tensor.labels, field, expected).read_text("utf-8-sig")
-            except UnicodeDecodeError as error:
-                found = f"that byte {error.start} of {show(tensor.labels)} is not UTF-8"
-                raise LoadError(Problem(field, found, expected, "save it as UTF-8")) from None
-            labels[tensor.name] = text.split("\n")
+            data = folder.file(tensor.labels, field, expected).read_bytes()
+            if b"\0" in data or data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                found = f"that {show(tensor.labels)} is UTF-16, or is not text"
+                raise LoadError(Problem(field, found, expected, "save it as UTF-8"))
+            # Callers get the file's own bytes, since nothing tells their encoding.
+            labels[tensor.name] = data.removeprefix(codecs.BOM_UTF8).splitlines()
     return labels

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from batchyard_api import quantities
 from batchyard_api.batching import Level
@@ -25,14 +26,18 @@ class Model:
     instances: Instances
     """These two exist once the model has been `loaded`."""
 
-    def __init__(self, manifest: InferenceModel, base: Path) -> None:
+    def __init__(self, manifest: InferenceModel, base: Path, triton_config: Any = None) -> None:
         self.metadata = manifest.metadata
         self.spec = manifest.spec
         self.base = base
         """The folder that the manifest's relative paths start from."""
+        self.triton_config = triton_config
+        """The ModelConfig that the manifest was translated from, if it was."""
         self.name = manifest.model_name
         self.version = str(self.spec.version)
         self.outputs = {tensor.name: tensor for tensor in self.spec.outputs}
+        self.loose_outputs = set(self.outputs if self.spec.python.loose_shapes else ())
+        """Those that `python.looseShapes` covers, in an ensemble through its members."""
         self.takes_strings = any(tensor.datatype == "BYTES" for tensor in self.spec.inputs)
         self.queue = Queue(self.spec)
         self.statistics = Statistics()
@@ -41,7 +46,7 @@ class Model:
         """Requests that are being read on a thread, and are not yet in the queue."""
         self.load_seconds = 0.0
         self.gpus = 0
-        self.labels: dict[str, list[str]] = {}
+        self.labels: dict[str, list[bytes]] = {}
         """Class names, by output."""
         self.members: list[Model] = []
         """The model of each step or call, in the spec's order."""

@@ -3,11 +3,15 @@
 import re
 from typing import Any
 
+from google.protobuf import json_format
+from tritonclient.grpc import model_config_pb2
+
 from batchyard_api import quantities, shapes
 from batchyard_api.batching import Batching, Queue
 from batchyard_api.resource import ENSEMBLE, ONNX, PYTHON, Spec
 from batchyard_api.steps import LATEST
 from batchyard_api.tensors import Tensor
+from batchyard_runtime import config_json
 from batchyard_runtime.model import Model
 
 Config = dict[str, Any]
@@ -25,13 +29,19 @@ def data_type(datatype: str) -> str:
 
 
 def of(model: Model) -> Config:
+    config = model.triton_config
+    if config is None:
+        config = json_format.ParseDict(_from_spec(model), model_config_pb2.ModelConfig())
+    return config_json.shown(config, model.name, model.gpus)
+
+
+def _from_spec(model: Model) -> Config:
     spec = model.spec
     # In Triton's terms a model batches only if every tensor has the axis, which `dims` leaves out.
     batches = bool(spec.batching) and all(
         t.shape and shapes.is_free(t.shape[0]) for t in spec.outputs
     )
     config: Config = {
-        "name": model.name,
         "platform": PLATFORMS[spec.format],
         "backend": _BACKENDS[spec.format],
         "version_policy": {"specific": {"versions": [spec.version]}},
@@ -44,10 +54,9 @@ def of(model: Model) -> Config:
         ],
         "output": [_tensor(t, batches) | {"label_filename": t.labels or ""} for t in spec.outputs],
         **_ragged(spec),
-        "instance_group": [],
         "default_model_filename": _file_name(spec),
         "parameters": {key: {"string_value": value} for key, value in spec.parameters.items()},
-        "model_warmup": [],
+        "model_transaction_policy": {"decoupled": False},
     }
     if spec.steps:
         steps = [
@@ -60,26 +69,22 @@ def of(model: Model) -> Config:
             for step, member in zip(spec.steps, model.members, strict=True)
         ]
         return config | {"ensemble_scheduling": {"step": steps}}
-    group = {"name": model.name, "kind": "KIND_GPU" if model.gpus else "KIND_CPU"}
     count = spec.instance_count // (model.gpus or 1)
-    config["instance_group"] = [group | {"count": count, "gpus": list(range(model.gpus))}]
+    config["instance_group"] = [{"name": model.name, "count": count}]
     if spec.batching and spec.batching.merge:
         config["dynamic_batching"] = _dynamic_batching(spec.batching, spec.queue)
     return config
 
 
 def _file_name(spec: Spec) -> str:
-    if spec.source and spec.source.entry:
-        return spec.source.entry.rpartition("/")[2]
-    return {ONNX: "model.onnx", PYTHON: "model.py"}.get(spec.format, "")
+    """From the version's folder, if the entry has one."""
+    entry = (spec.source and spec.source.entry) or ""
+    first, _, rest = entry.partition("/")
+    return rest if first.isdecimal() else entry.rpartition("/")[2]
 
 
 def _tensor(tensor: Tensor, batches: bool) -> Config:
-    config: Config = {
-        "name": tensor.name,
-        "data_type": data_type(tensor.datatype),
-        "is_shape_tensor": False,
-    }
+    config: Config = {"name": tensor.name, "data_type": data_type(tensor.datatype)}
     if tensor.model_shape is not None:
         config["reshape"] = {"shape": dims(tensor.model_shape[batches:])}
     return config | {"dims": dims(tensor.shape[batches:])}

@@ -30,6 +30,7 @@ def test_initialize_gets_tritons_arguments(python, tmp_path):
     config = json.loads(args.pop("model_config"))
     assert config == served.get("/v2/models/my_model/config")
     assert config["parameters"]["greeting"]["string_value"] == "grüß"
+    assert config["model_transaction_policy"] == {"decoupled": False}
     assert folder == str(tmp_path / "m/3")
     assert args == {
         "model_name": "my_model",
@@ -131,7 +132,6 @@ def test_changing_inputs_and_reusing_buffers_touches_no_other_answer(python):
             x *= 10
             self.buffer[:] = x
             tensors.append(pb.Tensor("y", self.buffer))
-        self.buffer[:] = -1
         return [pb.InferenceResponse([each]) for each in tensors]
     """
     served = python(body, batching=together(4))

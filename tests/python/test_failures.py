@@ -62,6 +62,8 @@ def test_each_error_code_has_tritons_status(python):
         ("reply(np.uint8([[1, 2]]))", 'shape [1,2] for output "y", which is declared [batch,1]'),
         ("reply(np.uint8([[1], [2]]))", "1 row expected, 2 found"),
         ("pb.InferenceResponse([pb.Tensor('z', x)])", 'no output "y", only ["z"]'),
+        ("reply(np.uint8([1]))", "rank 2 expected, 1 found. Return [1,1], or correct"),
+        ("pb.InferenceResponse([pb.Tensor('y', x)] * 2)", 'two tensors named "y"'),
         ("x", "type ndarray instead of an InferenceResponse"),
         ("None", "gave no response"),
     ],
@@ -75,6 +77,13 @@ def test_a_broken_promise_fails_only_its_own_request(python, returned, words):
     assert message.startswith('model "m"')
     assert words in message
     assert good.result() == [[7]]
+
+
+def test_an_error_given_as_bytes_reaches_the_caller_as_text(python):
+    served = python(
+        each("return pb.InferenceResponse([], pb.TritonError('é'.encode() + b'\\xff'))")
+    )
+    assert refusal(served, 0) == ("INTERNAL", "é\\xff")
 
 
 def test_rows_are_checked_for_each_request_though_their_sum_is_right(python):

@@ -37,6 +37,7 @@ def test_config_is_tritons_and_the_same_over_both(serve):
     )
     config = served.get("/v2/models/m/config")
     assert config["max_batch_size"] == 5
+    assert config["dynamic_batching"]["preferred_batch_size"] == [5]
     assert config["dynamic_batching"]["max_queue_delay_microseconds"] == 2000
     assert (config["input"][0]["data_type"], config["input"][0]["dims"]) == ("TYPE_STRING", [-1])
     parsed = json_format.ParseDict(config, model_config_pb2.ModelConfig())

@@ -21,6 +21,7 @@ from tests.support.triton import (
 )
 
 BATCHED = ("max_batch_size: 8", ports())
+ACCELERATOR = 'optimization { execution_accelerators { gpu_execution_accelerator { name: "%s" } } }'
 WARM_UP = 'model_warmup { batch_size: 2 count: 3 inputs { key: "%s" value { data_type: TYPE_FP32 dims: %s random_data: true } } }'
 
 
@@ -50,6 +51,8 @@ FIELDS = [
     ("instance_group { count: 2 kind: KIND_GPU gpus: [0, 1] }", {"instances": 4, "gpu": {"count": 2}}),
     (f"instance_group {{ kind: KIND_GPU }} {parameter('cudnn_conv_algo_search', 1)} {parameter('intra_op_thread_count', 2)}",
      {"onnx": {"threads": 2, "providerOptions": {"cudnn_conv_algo_search": "HEURISTIC"}}}),
+    (parameter("intra_op_thread_count", -1), {"onnx": None}),
+    (ACCELERATOR % "auto_mixed_precision", {"gpu": None}),
     (WARM_UP % ("x", "[4]"), {"warmUp": [{"inputs": [{"name": "x", "shape": [1, 4], "random": True}], "requests": 2, "count": 3}]}),
 ]
 FAULTS = [
@@ -67,6 +70,7 @@ FAULTS = [
     ("version_policy { specific { versions: 3 } }", "no folder for [3]", "change the policy"),
     (port("output", "z"), 'output[1].name: found "z"', "remove it"),
     (parameter("cudnn_conv_algo_search", 7), "from 0 to 2", "remove it"),
+    ("instance_group { kind: KIND_GPU }" + ACCELERATOR % "other", "expected cuda or tensorrt", "remove it"),
     (WARM_UP % ("x", "[5]"), "model_warmup[0].inputs.x: found [1,5]", "the input's dims"),
     ("sequence_batching {} instance_group { kind: KIND_CPU gpus: 0 }", "with KIND_CPU", "KIND_GPU"),
 ]
@@ -311,6 +315,44 @@ def test_import_lists_the_calls_that_it_can_read(tmp_path):
     add(tmp_path, "m", PYTHON, *BATCHED, model=code(calls))
     assert imported(tmp_path)["m"]["calls"] == [{"model": "the-callee", "version": "latest"}]
     assert "model.py:11: warning in m: calls" in run("import", tmp_path).stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "shared", "listed"),
+    [
+        ("", 'pb.InferenceRequest(model_name="t")', ["latest"]),
+        ('pb.InferenceRequest(model_name="t", model_version=1)', "", [1]),
+        ('pb.InferenceRequest(model_name="t", model_version=-1)', "", ["latest"]),
+        ('pb.InferenceRequest(model_name="t", model_version=n)', "", [1, 2]),
+        ('pb.InferenceRequest(model_name="t", **more)', "", [1, 2]),
+        ('pb.InferenceRequest("", 0, [], [], "t", 2)', "", [2]),
+        ('Ask(model_name="t")', "from pb import InferenceRequest as Req\nAsk = Req", ["latest"]),
+        ('pb.is_model_ready("t", "1")', "", [1]),
+        ("pb.is_model_ready(name)", "", None),
+        ('partial(pb.InferenceRequest, model_name="t")', "", None),
+        ("class Own(pb.InferenceRequest): pass", "", None),
+        ("isinstance(x, pb.InferenceRequest)", "", []),
+    ],
+)
+def test_import_finds_a_call_or_warns_of_it(tmp_path, text, shared, listed):
+    for version in 1, 2:
+        add(tmp_path, "t", ONNX, *BATCHED, "version_policy { all {} }", version=version)
+    add(tmp_path, "m", model=code("pb.InferenceRequest(model_name=not_served)"))
+    home = add(tmp_path, "m", PYTHON, *BATCHED, model=code(text), version=2)
+    (home / "lib").mkdir()
+    (home / "lib/client.py").write_text(shared)
+    calls = imported(tmp_path)["m"].get("calls", [])
+    assert [each.get("version", 1) for each in calls] == (listed or [])
+    assert ("warning in m: calls" in run("import", tmp_path).stderr) == (listed is None)
+
+
+@pytest.mark.parametrize(
+    ("lines", "loose"),
+    [(BATCHED, True), ([ports(), "dynamic_batching {}"], True), ([*BATCHED, "dynamic_batching {}"], False)],
+)  # fmt: skip
+def test_shapes_are_loose_where_python_requests_run_alone(tmp_path, lines, loose):
+    add(tmp_path, "m", PYTHON, *lines)
+    assert imported(tmp_path)["m"].get("python") == ({"looseShapes": True} if loose else None)
 
 
 def test_without_files_a_pinned_version_may_exist_but_cannot_be_imported(tmp_path):

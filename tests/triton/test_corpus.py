@@ -141,7 +141,13 @@ def test_valid_configs_are_served_or_refused_by_name(capsys):
                 reasons.update({each.partition(' "')[0] for each in why[name]})
         imported = run("import", root, "--config-only", "--source-prefix=pvc://models")
         documents = [each.content for each in manifests.read(imported.stdout_bytes)]
-        counts["imported"] += len(documents)
+        # A config that lists no tensors is valid, but only its model file can make a manifest.
+        unread = {w["model"] for w in report["warnings"] if "file was not read" in w["found"]}
+        accepted = {name for name in models if not why[name]}
+        names_imported = {d["spec"].get("modelName", d["metadata"]["name"]) for d in documents}
+        assert names_imported == accepted - unread, root
+        counts["imported"] += len(names_imported)
+        counts["imported only with the model file"] += len(accepted & unread)
         assert [
             p for verdict in admission.check_together(documents) for p in verdict.problems
         ] == []

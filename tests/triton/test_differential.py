@@ -33,7 +33,7 @@ class Triton(Clients):
         flags = [f"--{name}-port={port}" for name, port in self.ports.items()]
         flags += ["--http-address=127.0.0.1", "--grpc-address=127.0.0.1", "--allow-metrics=false"]
         self.process = subprocess.Popen(
-            [PROGRAM, f"--model-repository={root}", *FLAGS, *flags], stdout=log, stderr=log
+            [PROGRAM, f"--model-repo={root}", *FLAGS, *flags], stdout=log, stderr=log
         )
 
     def is_ready(self):
@@ -73,23 +73,13 @@ def test_tensors_and_http_statuses(both):
 def test_metadata_and_config(both):
     def described(served, name):
         config = served.get(f"/v2/models/{name}/config")
-        keys = (
-            "name",
-            "data_type",
-            "dims",
-            "reshape",
-            "label_filename",
-            "allow_ragged_batch",
-            "optional",
-        )
-        tensors = [[each.get(key) for key in keys] for each in config["input"] + config["output"]]
-        fields = "name", "platform", "backend", "max_batch_size", "batch_input", "batch_output"
-        return (
-            served.get(f"/v2/models/{name}"),
-            tensors,
-            [config[key] for key in fields],
-            "dynamic_batching" in config,
-        )
+        # An older Triton's schema lacks it.
+        config.get("ensemble_scheduling", {}).pop("max_inflight_requests", None)
+        if config["backend"] == "onnxruntime":
+            # The two documented differences.
+            config["parameters"].pop("execution_provider", None)
+            del config["instance_group"][0]["count"]
+        return served.get(f"/v2/models/{name}"), config
 
     for name in both[0].index():
         same(both, lambda served, name=name: described(served, name))
@@ -99,6 +89,10 @@ def test_metadata_and_config(both):
 def test_classes_and_labels(both, model):
     best = [tritonclient.grpc.InferRequestedOutput("y", class_count=2)]
     same(both, lambda served: served.infer(zoo.ROWS, model=model, outputs=best).tolist())
+
+
+def test_an_idle_model_answers_whatever_the_timeout(both):
+    same(both, lambda served: served.infer(zoo.ROWS[0], model="wrapped", timeout=1).tolist())
 
 
 def test_ragged_requests_at_once(both):

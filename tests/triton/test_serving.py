@@ -1,7 +1,10 @@
 """A repository served as it is, and as imported manifests."""
 
+import json
+
 import numpy as np
 import pytest
+from tritonclient.grpc import InferRequestedOutput
 
 from tests.support import graphs
 from tests.support.manifests import tensor
@@ -91,3 +94,76 @@ def test_a_model_whose_rows_depend_on_each_other_is_refused_in_the_configs_terms
         reason = served.index()["m"]["reason"]
     assert "config.pbtxt:5: dynamic_batching: found" in reason
     assert reason.endswith("or remove dynamic_batching, or set max_batch_size: 0")
+
+
+def test_rows_that_auto_complete_merged_are_refused_with_what_to_write(tmp_path):
+    home = add(tmp_path, "m", model=graphs.unary("Softmax", axis=0))
+    with Repository(tmp_path, "--exit-on-error=false", until="INFO started") as served:
+        reason = served.index()["m"]["reason"]
+    assert "auto-complete turned batching on" in reason
+    assert "write max_batch_size: 0 in config.pbtxt" in reason
+    (home / "config.pbtxt").write_text("max_batch_size: 0")
+    with Repository(tmp_path) as served:
+        assert served.infer(zoo.ROWS[:1]).tolist() == [[1, 1, 1, 1]]
+
+
+def test_a_fault_in_the_code_is_reported_at_its_own_line(tmp_path):
+    methods = (
+        "def initialize(self, args): 1 / 0",
+        "def auto_complete_config(config): 1 / 0",
+        "def (",
+    )
+    for index, method in enumerate(methods):
+        add(tmp_path, f"m{index}", PYTHON, ports(), model=code("y = x", method))
+    with Repository(tmp_path, "--exit-on-error=false", until="INFO started") as served:
+        places = [entry["reason"].partition(": found")[0] for entry in served.index().values()]
+    assert places == [f"{tmp_path}/m{index}/1/model.py:5: code" for index in range(3)]
+
+
+SHOWS_CONFIG = """
+@staticmethod
+def auto_complete_config(config):
+    pathlib.Path(pb.get_model_dir(), "before").write_text(json.dumps(config.as_dict()))
+    return config
+def initialize(self, args):
+    pathlib.Path(pb.get_model_dir(), "after").write_text(args["model_config"])
+"""
+
+
+def test_code_and_callers_get_the_whole_config_with_tritons_defaults(tmp_path):
+    lines = PYTHON, zoo.BATCH, *zoo.DESCRIBED
+    home = add(tmp_path, "m", *lines, model=code("y = x", SHOWS_CONFIG))
+    with Repository(tmp_path, "--device=cpu") as served:
+        config = served.get("/v2/models/m/config")
+    for name in "before", "after":
+        assert json.loads((home / "1" / name).read_text()) == config
+    assert config["version_policy"] == {"all": {}}
+    assert config["model_transaction_policy"] == {"decoupled": False}
+    assert config["dynamic_batching"]["preferred_batch_size"] == [8]
+    assert config["input"][0]["reshape"] == {"shape": [4]}
+    assert config["optimization"]["graph"] == {"level": 1}
+    assert (config["default_model_filename"], config["runtime"]) == ("model.py", "")
+    groups = [(each["name"], each["kind"], each["count"]) for each in config["instance_group"]]
+    assert groups == [("g", "KIND_CPU", 1), ("m_1", "KIND_CPU", 1)]
+    assert "preferredSizes" not in run("import", tmp_path).stdout
+
+
+def test_code_in_a_sub_folder_imports_from_its_version_folder(tmp_path):
+    home = add(tmp_path, "m", PYTHON, ports(), 'default_model_filename: "src/main.py"') / "1"
+    (home / "src").mkdir()
+    (home / "src/main.py").write_text(code("import helper; y = x * helper.FACTOR"))
+    (home / "helper.py").write_text("FACTOR = 2")
+    with Repository(tmp_path) as served:
+        assert served.infer(zoo.ROWS[0]).tolist() == [2, 4, 6, 8]
+
+
+def test_labels_keep_their_bytes_unless_they_are_utf_16(tmp_path):
+    labelled = port("output", "y", more='label_filename: "names"')
+    home = add(tmp_path, "m", ONNX, port("input", "x"), labelled, model=graphs.identity([4]))
+    (home / "names").write_bytes(b"a\r\nb\r\nc\x85\r\ncaf\xe9\r\n")
+    with Repository(tmp_path) as served:
+        best = served.infer(zoo.ROWS[0], outputs=[InferRequestedOutput("y", class_count=2)])
+    assert best.tolist() == [b"4.000000:3:caf\xe9", b"3.000000:2:c\x85"]
+    for encoding in "utf-16", "utf-16-le":
+        (home / "names").write_text("a\nb", encoding)
+        assert "is UTF-16" in run("validate", "--model-repository", tmp_path).stdout

@@ -11,6 +11,17 @@ BATCH, MERGE, SCALAR = "max_batch_size: 8", "dynamic_batching {}", "reshape {}"
 CALL = """\
 reply = pb.InferenceRequest(model_name="double_it", inputs=[pb.Tensor("x", x)], requested_output_names=["y"]).exec()
 y = pb.get_output_tensor_by_name(reply, "y").as_numpy() + 1"""
+FILL = """\
+late = pb.Tensor("y", y := np.zeros(4, np.float32))
+y[:] = x + 1
+return pb.InferenceResponse([late, pb.Tensor("spare", x), pb.Tensor("spare", x)])"""
+DESCRIBED = (
+    ports(more="reshape { shape: 4 }"),
+    MERGE,
+    'instance_group [{ name: "g" kind: KIND_CPU }, {}]',
+    "version_policy { all {} } model_transaction_policy { decoupled: false }",
+    'optimization { graph { level: 1 } } metric_tags { key: "team" value: "a" }',
+)
 ROWS = np.float32([[1, 2, 3, 4], [5, 6, 7, 8]])
 BAD = "INVALID_ARGUMENT"
 
@@ -23,7 +34,7 @@ def build(root):
     )
     home = add(root, "tuned", ONNX, BATCH, ports(), warm_up, levels, model=graphs.identity())
     (home / "warmup").mkdir()
-    ROWS[0].tofile(home / "warmup/x")
+    ROWS.tofile(home / "warmup/x")
     add(root, "bare", model=graphs.unary("Neg"))
     add(root, "whole", ONNX, ports(), model=graphs.times(3, [4]))
     add(
@@ -49,7 +60,7 @@ def build(root):
         )
     labelled = port("output", "y", more='label_filename: "names.txt"')
     home = add(root, "named", ONNX, BATCH, port("input", "x"), labelled, model=graphs.identity())
-    (home / "names.txt").write_text("a\nb\nc\nd\n")
+    (home / "names.txt").write_bytes(b"a\nb\nc\ncaf\xe9\n")
     ragged = graphs.graph(
         [
             graphs.node("ReduceSum", "counts", "total"),
@@ -80,6 +91,23 @@ def build(root):
     add(root, "broken", PYTHON, BATCH, ports(), model=code("y = 1 / 0"))
     sizes = port("input", "x", "[-1, -1]"), port("output", "y", "2")
     add(root, "sizes", PYTHON, *sizes, model=code("y = np.float32(x.shape)"))
+    # Triton passes on whatever shape Python code returns.
+    words = port("input", "x"), port("output", "y", "-1", "STRING")
+    add(root, "words", PYTHON, BATCH, *words, model=code("y = np.array([b'w'] * len(x), object)"))
+    add(root, "reader", BATCH, *words, chain("double_it", "words"))
+    add(root, "reader_in", BATCH, *words, chain("reader"))
+    one_word = port("input", "x"), port("output", "y", "1", "STRING")
+    add(root, "scalar", PYTHON, *one_word, model=code("y = np.array(b'w', object)"))
+    add(root, "nothing", PYTHON, BATCH, ports(), model=code("y = np.float32([])"))
+    add(root, "first_row", PYTHON, BATCH, ports(), model=code("y = x[0]"))
+    add(root, "wrapped", PYTHON, ports(), model=code("y = x[None]"))
+    add(root, "from_row", BATCH, ports(), chain("first_row", "filled"))
+    add(root, "from_wrapped", ports(), chain("wrapped", "double_it"))
+    squares = port("input", "x"), port("output", "y", more="reshape { shape: [2, 2] }")
+    add(root, "unreshaped", PYTHON, BATCH, *squares, model=code("y = x"))
+    add(root, "column", PYTHON, BATCH, ports("1", more=SCALAR), model=code("y = x[:, None]"))
+    add(root, "filled", PYTHON, ports(), model=code(FILL))
+    add(root, "described", PYTHON, BATCH, *DESCRIBED, model=code("y = x"))
     add(root, "pipeline", BATCH, ports(), chain("double_it", "crops", "named"))
     add(root, "nested", BATCH, ports(), chain("pipeline", "double_it"))
     add(root, "mixed", BATCH, ports(), chain("double_it", "whole", "double_it"))
@@ -120,6 +148,18 @@ CASES = [
     ("unbatched", "", ROWS[0], ROWS[0] * 6),
     ("pinned", "", ROWS, ROWS * 6),
     ("regrouped", "", ROWS, np.float32([4, 2])),
+    ("words", "", ROWS, np.array([b"w", b"w"], object)),
+    ("reader", "", ROWS, np.array([b"w", b"w"], object)),
+    ("reader_in", "", ROWS, np.array([b"w", b"w"], object)),
+    ("scalar", "", ROWS[0], np.array(b"w", object)),
+    ("nothing", "", ROWS, np.float32([])),
+    ("first_row", "", ROWS[:1], ROWS[0]),
+    ("wrapped", "", ROWS[0], ROWS[:1]),
+    ("from_row", "", ROWS[:1], ROWS[:1] + 1),
+    ("from_wrapped", "", ROWS[0], ROWS[0] * 2),
+    ("unreshaped", "", ROWS, ROWS),
+    ("column", "", ROWS[:, :1], ROWS[:, :1]),
+    ("filled", "", ROWS[0], ROWS[0] + 1),
     ("mixed", "", ROWS, BAD),
     ("double_it", "", ROWS[0], BAD),
     ("double_it", "", ROWS.astype("int32"), BAD),

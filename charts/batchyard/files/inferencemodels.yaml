@@ -394,6 +394,11 @@ spec:
                     x-kubernetes-preserve-unknown-fields: true
                     description: '(string, default "5m") How long execute may take. Past it the worker
                       counts as hung: its requests fail, and it is replaced.'
+                  looseShapes:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: (boolean, default false) Whether, as in Triton, an output is passed on
+                      although it lacks the batch axis, has other axes of length 1, is in its shape rather
+                      than its modelShape, or is empty. Not with batching.merge or batching.split.
               onnx:
                 x-kubernetes-preserve-unknown-fields: true
                 description: (object) Settings for ONNX Runtime.

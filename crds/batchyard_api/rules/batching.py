@@ -53,6 +53,17 @@ def _every_tensor_has_batch(spec: Spec) -> Iterator[Problem]:
             )
 
 
+@rule("python.looseShapes", "batching.merge", "batching.split")
+def _loose_shapes_run_alone(spec: Spec) -> Iterator[Problem]:
+    if spec.python.loose_shapes and spec.batching and (spec.batching.merge or spec.batching.split):
+        yield Problem(
+            ("spec", "python", "looseShapes"),
+            f"true, with batching.{'merge' if spec.batching.merge else 'split'}",
+            "exact shapes, so that each row belongs to one caller",
+            "remove it; or set batching.merge: false, without split, to run each request alone",
+        )
+
+
 def _with_batch(tensor: Tensor) -> str:
     shape = tensor.shape
     replaces_first = bool(shape) and (shape[0] == 1 or shapes.is_free(shape[0]))

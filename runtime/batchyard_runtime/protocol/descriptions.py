@@ -50,13 +50,11 @@ def metadata(catalog: Catalog, name: str, version: str) -> Description:
 def config(catalog: Catalog, name: str, version: str) -> Description:
     model = catalog.serving(name, version)
     description = model_config.of(model)
-    description["version_policy"] = {
-        "specific": {"versions": [m.spec.version for m in catalog.versions(name)]}
-    }
-    parameters = catalog.control.parameters(name) if catalog.control else {}
+    if model.triton_config is None:
+        versions = [each.spec.version for each in catalog.versions(name)]
+        description["version_policy"] = {"specific": {"versions": versions}}
     if model.spec.format == ONNX:
-        parameters["execution_provider"] = model.instances.provider
-    description["parameters"] |= {key: {"string_value": text} for key, text in parameters.items()}
+        description["parameters"]["execution_provider"] = {"string_value": model.instances.provider}
     return description
 
 

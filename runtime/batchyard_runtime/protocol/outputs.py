@@ -19,21 +19,22 @@ class Wanted:
     datatype: str
     """On the wire, where classes are BYTES."""
     classes: int
-    labels: list[str]
+    labels: list[bytes]
     batched: bool
 
     def best_classes(self, array: Array) -> Array:
         """For each row, the highest scores as `score:index` or `score:index:label`."""
-        rows = array.reshape(len(array) if self.batched else 1, -1 if array.size else 0)
+        count = len(array) if self.batched and array.ndim else 1
+        rows = array.reshape(count, -1 if array.size else 0)
         scores = rows.astype(np.float64)
         best = np.argsort(-scores, axis=1, kind="stable")[:, : self.classes]
         style = "d" if array.dtype.kind in "iu" else "f"
         values = rows if style == "d" else scores
         texts = np.empty(best.shape, object)
         for (row, place), index in np.ndenumerate(best):
-            label = self.labels[index] if index < len(self.labels) else ""
-            text = f"{values[row, index]:{style}}:{index}"
-            texts[row, place] = (f"{text}:{label}" if label else text).encode()
+            label = self.labels[index] if index < len(self.labels) else b""
+            text = f"{values[row, index]:{style}}:{index}".encode()
+            texts[row, place] = text + b":" + label if label else text
         return texts if self.batched else texts.reshape(-1)
 
 

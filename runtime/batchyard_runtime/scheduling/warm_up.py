@@ -67,7 +67,10 @@ def _values(entry: WarmUp, slot: Slot, folder: Folder, path: FieldPath) -> Data:
     given = entry.inputs[slot.position]
     if given.file:
         field = (*path, "inputs", slot.position, "file")
-        return slot.from_raw(folder.file(given.file, field, "a file of raw values").read_bytes())
+        raw = folder.file(given.file, field, "a file of raw values").read_bytes()
+        # As in Triton, one file can serve samples of several sizes.
+        size = None if slot.dtype.hasobject else slot.count * slot.dtype.itemsize
+        return slot.from_raw(raw[:size])
     if slot.dtype.hasobject:
         return [b""] * slot.count
     if not given.random:

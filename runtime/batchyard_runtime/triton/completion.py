@@ -9,8 +9,8 @@ from batchyard_api import shapes
 from batchyard_api.datatypes import DATATYPES
 from batchyard_api.problems import Problem, printable, show
 from batchyard_api.signature import Port, Signature
-from batchyard_runtime import model_config
-from batchyard_runtime.triton import pbtxt, tensors
+from batchyard_runtime import config_json, model_config
+from batchyard_runtime.triton import placement, tensors
 from batchyard_runtime.triton.pbtxt import Config
 
 _SET_BY_CODE = ("max_batch_size", "input", "output", "dynamic_batching", "model_transaction_policy")
@@ -51,19 +51,26 @@ def _can_batch(config: Config, inputs: Mapping[str, Port], outputs: Mapping[str,
     return all(port.shape and shapes.is_free(port.shape[0]) for port in every)
 
 
-def from_code(config: Config, file: Path, folder: Path, *, never_batch: bool) -> Iterator[Problem]:
+def from_code(
+    config: Config, file: Path, folder: Path, *, never_batch: bool, auto_takes_gpu: bool
+) -> Iterator[Problem]:
     """Run the model's `auto_complete_config`, if it has one. Raises a LoadError."""
+    from batchyard_runtime.backends import cuda
     from batchyard_runtime.backends.python import auto_complete
 
-    completed = auto_complete.complete(file, folder, pbtxt.as_data(config))
+    on_gpu = placement.wants_gpu(config, auto_takes_gpu=auto_takes_gpu and not cuda.obstacle(1))
+    given = config_json.shown(config, folder.name, gpus=int(on_gpu))
+    completed = auto_complete.complete(file, folder, given)
     if completed is None:
         return
     if never_batch and (size := completed.pop("max_batch_size", 0)):
         found = f"0, which stays although auto_complete_config sets {size}"
         fix = "remove it to let the code decide"
         yield Problem(("max_batch_size",), found, "the two to agree", fix, warning=True)
+    # Defaults that the code left alone must not pass for the user's wishes.
+    changed = [key for key in _SET_BY_CODE if key in completed and completed[key] != given.get(key)]
     try:
-        json_format.ParseDict({k: completed[k] for k in _SET_BY_CODE if k in completed}, config)
+        json_format.ParseDict({key: completed[key] for key in changed}, config)
     except json_format.ParseError as error:
         found = f"that auto_complete_config made an invalid config: {printable(str(error)[:300])}"
         yield Problem((), found, "names, types and dims as in config.pbtxt", "correct the code")

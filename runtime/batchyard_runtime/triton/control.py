@@ -26,7 +26,7 @@ from batchyard_runtime.errors import (
 from batchyard_runtime.findings import exit_code
 from batchyard_runtime.model import Model
 from batchyard_runtime.settings import ControlMode, Device, Repositories, Settings
-from batchyard_runtime.triton import ensembles, folders, placement, repository, translation, wording
+from batchyard_runtime.triton import ensembles, folders, placement, repository, wording
 from batchyard_runtime.triton.models import Options, Translated
 
 log = logging.getLogger(__name__)
@@ -58,9 +58,6 @@ class Controller:
 
     async def names(self) -> list[str]:
         return list(await in_thread(lambda: folders.models(self._repositories.folders)))
-
-    def parameters(self, name: str) -> dict[str, str]:
-        return translation.parameters(self._loaded[name].parsed.content)
 
     async def start(self) -> None:
         """Raises a StartError."""
@@ -200,7 +197,7 @@ class Controller:
         try:
             for each in fresh:
                 for version in each.versions.values():
-                    made.append(Model(version.model, each.folder))
+                    made.append(Model(version.model, each.folder, version.config))
                     await self._start(made[-1], each, Catalog([*staying, *made]))
         except BaseException:
             await asyncio.gather(*(model.close() for model in made))
@@ -222,7 +219,8 @@ class Controller:
         try:
             await loading.load(model, self._catalog, settings, members=members)
         except LoadError as error:
-            source.add(replace(wording.reworded(p, config), warning=False) for p in error.problems)
+            problems = (wording.reworded(p, config, source.parsed.content) for p in error.problems)
+            source.add(replace(each, warning=False) for each in problems)
             raise _NotLoadedError(source) from None
         except Exception as error:
             source.add([unexpected(model.name, error)])

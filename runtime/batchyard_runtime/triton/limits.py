@@ -144,7 +144,11 @@ def _optimization(config: Config, format_: str) -> Iterator[Problem]:
         for index, each in enumerate(getattr(config.optimization.execution_accelerators, kind)):
             path = ("optimization", "execution_accelerators", kind, index)
             precision = each.parameters.get("precision_mode", "FP32")
-            if each.name not in known:
+            # Triton reads the GPU's list only for instances that are on one.
+            may_be_idle = kind.startswith("gpu") and "KIND_GPU" not in placement.kinds(config)
+            if may_be_idle and (each.name not in known or not placement.is_auto(config)):
+                yield notice(path, f"the GPU accelerator {show(each.name)}")
+            elif each.name not in known:
                 yield Problem(path, show(each.name), " or ".join(known), "remove it")
             elif precision.upper() not in ("FP32", "FP16", "BF16"):
                 what = f"the accelerator {each.name} at the precision {show(precision)}"

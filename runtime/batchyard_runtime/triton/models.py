@@ -1,5 +1,6 @@
 """One model folder, from its files to an InferenceModel for each version."""
 
+import os
 from collections.abc import Iterable
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -12,7 +13,7 @@ from batchyard_api.problems import Problem, listing, show
 from batchyard_api.resource import ENSEMBLE, ONNX, PYTHON, InferenceModel
 from batchyard_runtime import loading
 from batchyard_runtime.errors import LoadError
-from batchyard_runtime.findings import INVALID, Finding, Unsupported, exit_code
+from batchyard_runtime.findings import INVALID, Finding, InCode, Unsupported, exit_code
 from batchyard_runtime.settings import ControlMode, Repositories, Storage
 from batchyard_runtime.triton import (
     admitting,
@@ -85,8 +86,10 @@ class Translated:
         # Versions share a config, and so most of their problems.
         known, errors = dict.fromkeys(self.findings), 0
         for problem in problems:
-            at = line or self.parsed.line_of(problem.path)
-            known[Finding(self.file, at, self.name, problem)] = None
+            file, at = self.file, line or self.parsed.line_of(problem.path)
+            if isinstance(problem, InCode):
+                file, at = self.folder / os.path.relpath(problem.file, self.folder), problem.line
+            known[Finding(file, at, self.name, problem)] = None
             if (errors := errors + (not problem.warning)) >= _MOST_AT_ONCE:
                 break
         self.findings = list(known)
@@ -247,7 +250,15 @@ def _complete(model: Translated, config: Config, files: Files, options: Options)
     if config.backend == PYTHON:
         if settings.auto_complete:
             zero = stated and not config.max_batch_size
-            model.add(completion.from_code(config, path, model.folder, never_batch=zero))
+            model.add(
+                completion.from_code(
+                    config,
+                    path,
+                    model.folder,
+                    never_batch=zero,
+                    auto_takes_gpu=options.auto_takes_gpu,
+                )
+            )
         return files
 
     from batchyard_runtime.backends.onnx import files as onnx_files

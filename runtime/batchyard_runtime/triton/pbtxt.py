@@ -14,6 +14,7 @@ from batchyard_api import datatypes
 from batchyard_api.manifests import Document, UnreadableError
 from batchyard_api.problems import FieldPath, Problem, closest, listing, printable, show
 from batchyard_api.quantities import spell_bytes
+from batchyard_runtime.config_json import is_map
 
 Config = Any
 """A ModelConfig, or a message inside one."""
@@ -89,27 +90,6 @@ def word(message: Config, name: str) -> str:
     return str(value.name if value else number)
 
 
-def as_data(config: Config) -> dict[str, Any]:
-    """As Triton hands it to Python code: every plain field, with numbers as numbers."""
-
-    def value(of: Any, item: Any) -> Any:
-        if of.enum_type and item in of.enum_type.values_by_number:
-            return of.enum_type.values_by_number[item].name
-        return as_data(item) if of.message_type else item
-
-    data: dict[str, Any] = {}
-    for each in config.DESCRIPTOR.fields:
-        held = getattr(config, each.name)
-        if _is_map(each):
-            inner = each.message_type.fields_by_name["value"]
-            data[each.name] = {str(key): value(inner, held[key]) for key in held}
-        elif each.is_repeated:
-            data[each.name] = [value(each, item) for item in held]
-        elif not each.has_presence or config.HasField(each.name):
-            data[each.name] = value(each, held)
-    return data
-
-
 def _explain(error: str, line: str) -> Problem:
     said = _PREAMBLE.sub("", error)
     if match := re.fullmatch(r'Message type "(.+)" has no field named "(.*)"\.', said):
@@ -143,11 +123,7 @@ def _fields(message: Any, home: str) -> Iterator[tuple[str, str]]:
     for each in message.fields:
         yield home or "the top level", each.name
         if each.message_type:
-            yield from _fields(each.message_type, home if _is_map(each) else each.name)
-
-
-def _is_map(of: Any) -> bool:
-    return bool(of.message_type and of.message_type.GetOptions().map_entry)
+            yield from _fields(each.message_type, home if is_map(each) else each.name)
 
 
 @dataclass
@@ -194,7 +170,7 @@ def _index(nodes: list[_Node], message: Any, path: FieldPath, parsed: Parsed) ->
     for node in nodes:
         of, at = message.fields_by_name[node.name], (*path, node.name)
         parsed.lines.setdefault(at, node.line)
-        if _is_map(of):
+        if is_map(of):
             parts = {child.name: child for child in node.children}
             at += (parts["key"].text if "key" in parts else "",)
             value = parts.get("value", _Node("value", node.line))

@@ -29,6 +29,10 @@ def is_auto(config: Config) -> bool:
     return "KIND_GPU" not in kinds(config) and kinds(config) != {"KIND_CPU"}
 
 
+def wants_gpu(config: Config, *, auto_takes_gpu: bool) -> bool:
+    return "KIND_GPU" in kinds(config) or (is_auto(config) and auto_takes_gpu)
+
+
 def listed_gpus(config: Config) -> list[int]:
     return sorted({gpu for group in config.instance_group for gpu in group.gpus})
 
@@ -49,7 +53,7 @@ def check(config: Config) -> Iterator[Problem]:
 
 def fields(config: Config, *, auto_takes_gpu: bool) -> dict[str, Any]:
     """The spec's `instances`, `gpu` and `onnx`."""
-    on_gpu = "KIND_GPU" in kinds(config) or (is_auto(config) and auto_takes_gpu)
+    on_gpu = wants_gpu(config, auto_takes_gpu=auto_takes_gpu)
     gpus = len(listed_gpus(config)) or 1 if on_gpu else 0
     spec: dict[str, Any] = {"gpu": {"count": gpus} if gpus else None}
     spec["instances"] = instances(config) if instances(config) != (gpus or 1) else None
@@ -72,6 +76,8 @@ def _cuda_options(config: Config) -> dict[str, str]:
 def _number(config: Config, name: str) -> int | None:
     """None if the parameter is absent, or is no value that it can have."""
     text = config.parameters[name].string_value.strip() if name in config.parameters else ""
+    if name == _THREADS and re.fullmatch("-[0-9]{1,20}", text):
+        return 0  # both leave the choice to ONNX Runtime
     number = int(text) if re.fullmatch("[0-9]{1,20}", text) else _BOOLEANS.get(text.lower())
     words = _CUDA_OPTIONS.get(name)
     return None if words and (number or 0) >= len(words) else number

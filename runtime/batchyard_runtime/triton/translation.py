@@ -62,11 +62,13 @@ def spec(
     elif backends.format_of(config):
         made |= placement.fields(config, auto_takes_gpu=auto_takes_gpu)
         made["warmUp"] = [_warm_up(config, each) for each in warm_ups(config).values()]
-        made["parameters"] = parameters(config) if format_ == PYTHON else None
+        if format_ == PYTHON:
+            made["parameters"] = _parameters(config)
+            made["python"] = None if merges and config.max_batch_size else {"looseShapes": True}
     return _pruned(made)
 
 
-def parameters(config: Config) -> dict[str, str]:
+def _parameters(config: Config) -> dict[str, str]:
     return {key: config.parameters[key].string_value for key in sorted(config.parameters)}
 
 

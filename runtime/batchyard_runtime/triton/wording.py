@@ -6,6 +6,7 @@ from dataclasses import replace
 from batchyard_api import shapes
 from batchyard_api.problems import FieldPath, Problem, show
 from batchyard_runtime import model_config
+from batchyard_runtime.findings import InCode
 from batchyard_runtime.triton import tensors, translation
 from batchyard_runtime.triton.pbtxt import Config
 from batchyard_runtime.triton.rules import STEPS
@@ -39,6 +40,11 @@ _PLACES: dict[FieldPath, FieldPath] = {
     ("onnx",): ("parameters",),
     ("parameters",): ("parameters",),
 }
+_STOP_MERGING = "remove dynamic_batching, or set max_batch_size: 0"
+_STOP_AUTO_MERGING = (
+    "write max_batch_size: 0 in config.pbtxt, which needs no other line: auto-complete turned "
+    "batching on, because no config lists the inputs and outputs"
+)
 # None of these can be part of a name that a message leaves unquoted.
 _PHRASES = {
     r"steps\[": "step[",
@@ -52,7 +58,7 @@ _PHRASES = {
     r"remove ragged": "remove allow_ragged_batch",
     r"set batching\.split: true on .*": "raise that model's max_batch_size",
     r"maps read \{.*\}": "a map's key is the member's tensor, and its value the ensemble's",
-    r"set batching\.merge: false.*": "remove dynamic_batching, or set max_batch_size: 0",
+    r"set batching\.merge: false.*": _STOP_MERGING,
     r"; or set adaptBatchAxis.*": "; or make both models batch, or neither",
     r"keep another shape to itself with modelShape": "keep another shape to itself with reshape",
     r"make the datatypes equal": "give both the same data_type",
@@ -63,7 +69,10 @@ _PHRASES = {
 _QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"')
 
 
-def reworded(problem: Problem, config: Config) -> Problem:
+def reworded(problem: Problem, config: Config, written: Config | None = None) -> Problem:
+    """`written` is the config as it was before auto-complete."""
+    if isinstance(problem, InCode):
+        return replace(problem, path=("code",))
     path = _path(problem.path[1:], config)
     if len(path) == 3 and path[2] == "data_type":
         found, expected, fix = (
@@ -79,6 +88,8 @@ def reworded(problem: Problem, config: Config) -> Problem:
     elif added := re.fullmatch(r"add \{name: (.*), datatype: (.*), shape: (\[.*\])\}", fix):
         datatype, dims = model_config.data_type(added[2]), _dims(added[3], config)
         fix = f"add input {{ name: {added[1]} data_type: {datatype} dims: {dims} }}"
+    elif written is not None and not written.HasField(_BATCHER):
+        fix = fix.replace(_STOP_MERGING, _STOP_AUTO_MERGING)
     elif path[:1] == ("model_warmup",) and fix.startswith("write the whole shape"):
         fix = "write the input's dims, with a length for each -1"
     return replace(problem, path=path, found=found, expected=expected, fix=fix)

@@ -38,5 +38,6 @@ def for_one(model: Model, request: Request, made: Mapping[str, Value]) -> list[A
             array = array.reshape(shapes.reshape(array.shape, tensor.shape, tensor.shape_in_model))
         else:
             array = values.shaped(array, None, tensor.shape_in_model, adapt=adapt)
-        answer.append(output_check.checked(tensor, array, lengths))
+        loose = name in model.loose_outputs
+        answer.append(output_check.checked(tensor, array, lengths, loose=loose))
     return answer

@@ -19,9 +19,12 @@ def gpu_obstacle(gpus: int) -> Problem | None:
 
 
 async def start(model: Model, folder: Folder, catalog: Catalog, settings: Settings) -> Instances:
-    # An output keeps the class names that its member gives it.
+    # An output keeps its member's class names, and its loose shape unless pieces must be joined.
+    splits = model.spec.batching and model.spec.batching.split
     for step, member in zip(model.spec.steps, model.members, strict=True):
         for theirs, ours in step.outputs.items():
             if ours in model.outputs and theirs in member.labels:
                 model.labels.setdefault(ours, member.labels[theirs])
+            if theirs in member.loose_outputs and not splits:
+                model.loose_outputs.add(ours)
     return Entrance(model)

@@ -92,9 +92,12 @@ class Batch:
 
     def _checked(self, call: Call, kinds: Any, data: list[Any]) -> list[Array]:
         lengths, declared = dict(call.layout.lengths), self._model.outputs
+        loose = self._model.spec.python.loose_shapes
         try:
             return [
-                output_check.checked(declared[name], array_of(datatype, shape, raw), lengths)
+                output_check.checked(
+                    declared[name], array_of(datatype, shape, raw), lengths, loose=loose
+                )
                 for name, (datatype, shape), raw in zip(call.outputs, kinds, data, strict=True)
             ]
         except BadOutputError as error:

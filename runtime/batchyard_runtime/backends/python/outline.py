@@ -4,8 +4,9 @@ import ast
 import warnings
 from pathlib import Path
 
-from batchyard_api.problems import Problem, printable
+from batchyard_api.problems import printable
 from batchyard_runtime.errors import LoadError
+from batchyard_runtime.findings import InCode
 from batchyard_runtime.storage import URI
 
 _CLASS = "TritonPythonModel"
@@ -17,7 +18,8 @@ def check(file: Path, name: str) -> None:
     if not {_CLASS, "*"} & _names(_parse(file, name)):
         found = f"no {_CLASS} in {printable(name)}"
         fix = "give the model's class that name"
-        raise LoadError(Problem(URI, found, f"a class {_CLASS} with a method execute", fix))
+        expected = f"a class {_CLASS} with a method execute"
+        raise LoadError(InCode(URI, found, expected, fix, file=file))
 
 
 def may_complete_config(file: Path) -> bool:
@@ -36,18 +38,21 @@ def may_complete_config(file: Path) -> bool:
 
 
 def _parse(file: Path, name: str) -> ast.Module:
+    line = 1
     try:
         # Its warnings are for when it runs.
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(file.read_bytes(), name)
             compile(tree, name, "exec", dont_inherit=True)  # finds a stray `return`, too
     except SyntaxError as error:
-        found = f"{type(error).__name__}: {error.msg} ({name}, line {error.lineno or 1})"
+        line = error.lineno or 1
+        found = f"{type(error).__name__}: {error.msg} ({name}, line {line})"
     except (OSError, ValueError, RecursionError, MemoryError) as error:
         found = f"that {name} cannot be read as Python ({error})"
     else:
         return tree
-    raise LoadError(Problem(URI, printable(found), "a Python source file", "correct the file"))
+    expected, fix = "a Python source file", "correct the file"
+    raise LoadError(InCode(URI, printable(found), expected, fix, file=file, line=line))
 
 
 def _names(tree: ast.Module) -> set[str]:

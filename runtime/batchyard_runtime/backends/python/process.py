@@ -9,17 +9,20 @@ import signal
 import socket
 import threading
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from batchyard_api.problems import Problem, printable
 from batchyard_runtime.backends.python import launch, wire
 from batchyard_runtime.backends.python.wire import Setup
 from batchyard_runtime.errors import LoadError
+from batchyard_runtime.findings import InCode
 from batchyard_runtime.storage import URI
 
 log = logging.getLogger(__name__)
 
 Handlers = Mapping[str, Callable[..., None]]
+_EXPECTED = "a Python model that loads"
 _SOCKET_BYTES = 4 * 2**20
 
 
@@ -41,11 +44,12 @@ class Process(asyncio.Protocol):
         self._gone = asyncio.Event()
         self._pid = 0
         self._exit: int | None = None
-        self._reason = ""
+        self._reason = self._file = ""
         self._connected = False
 
     async def start(self, setup: Setup, instances: int) -> str | None:
         """Returns the config that it completed, if any. Raises a LoadError, with it ended."""
+        self._file = setup.file
         try:
             await self._spawn(instances)
             self.send(tuple(setup))
@@ -120,7 +124,8 @@ class Process(asyncio.Protocol):
                 child = launch.worker([theirs for _, theirs in pairs], instances)
             except OSError as error:
                 fix = "lower instances, or raise the limits on memory, processes and open files"
-                raise _problem(f"that no process can be started ({error})", fix) from None
+                found = f"that no process can be started ({error})"
+                raise LoadError(Problem(URI, found, _EXPECTED, fix)) from None
             self._pid = child.pid
             threading.Thread(target=self._reap, args=[child.wait], daemon=True).start()
             for (ours, _), protocol in zip(pairs, (lambda: self, asyncio.Protocol), strict=True):
@@ -158,20 +163,20 @@ class Process(asyncio.Protocol):
         how = self._reason or _describe(self._exit)
         if not self._started.is_set():
             fix = "see what it printed; it may need more memory, or a library may have crashed"
-            self._start(_problem(f"that the model's process {how} while loading", fix))
+            self._start(_problem(f"that the model's process {how} while loading", fix, self._file))
         self._ended(how)
 
     def _start(self, outcome: LoadError | str | None) -> None:
         self._outcome = outcome
         self._started.set()
 
-    def _fail(self, found: str, on_import: bool) -> None:
+    def _fail(self, found: str, file: str, line: int, on_import: bool) -> None:
         fix = "correct the code; the log has the traceback"
         if on_import:
             fix = (
                 "put what it imports beside it, or in a site-packages folder there, or in pod.image"
             )
-        self._start(_problem(printable(found[:1000]), fix))
+        self._start(_problem(printable(found[:1000]), fix, file, line))
 
     def _log(self, level: int, text: str) -> None:
         # Indented, so that no line of a model's can pass for one of the server's.
@@ -191,5 +196,5 @@ def _describe(status: int) -> str:
     return f"was ended by signal {-status} ({signal.strsignal(-status)}{hint})"
 
 
-def _problem(found: str, fix: str) -> LoadError:
-    return LoadError(Problem(URI, found, "a Python model that loads", fix))
+def _problem(found: str, fix: str, file: str, line: int = 1) -> LoadError:
+    return LoadError(InCode(URI, found, _EXPECTED, fix, file=Path(file), line=line))

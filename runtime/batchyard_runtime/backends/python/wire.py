@@ -3,7 +3,7 @@
 No array is pickled, since a model may bring a NumPy of its own.
 
     server                          worker
-    setup (a Setup's fields)        started(config or None), or failed(found, on_import)
+    setup (a Setup's fields)        started(config or None), or failed(found, file, line, on_import)
     (number, heads, requests)       returned(number, results, input_ns, infer_ns)
                                     sent(number, index, result), through a response sender
     None, to stop                   log(level, text), ready(bool), measured(series, how, value)

@@ -37,7 +37,7 @@ def main() -> None:
         model = _initialize(model, setup.args)
     except BaseException as error:
         server.log(logging.ERROR, traceback.format_exc())
-        server.send("failed", importing.located(error, setup), isinstance(error, ImportError))
+        server.send("failed", *importing.located(error, setup), isinstance(error, ImportError))
         return
     _serve(model)
 

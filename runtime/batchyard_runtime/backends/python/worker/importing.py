@@ -13,7 +13,7 @@ from batchyard_runtime.backends.python.wire import Setup
 
 def model_class(setup: Setup) -> Any:
     file, folder = Path(setup.file), Path(setup.folder)
-    homes = list(dict.fromkeys([file.parent, folder]))
+    homes = [each for each in file.parents if each.is_relative_to(folder)]
     _prefer([home / "site-packages" for home in homes])
     # Only now, so that a NumPy among the model's own packages is the one that both use.
     from batchyard_runtime.backends.python.worker import utils
@@ -32,8 +32,8 @@ def cause(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
-def located(error: BaseException, setup: Setup) -> str:
-    """The cause, with the last line of the model's own code that led to it."""
+def located(error: BaseException, setup: Setup) -> tuple[str, str, int]:
+    """The cause in words; then the file and last line of the model's own code that led to it."""
     places = [(each.filename, each.lineno) for each in traceback.extract_tb(error.__traceback__)]
     text = cause(error)
     if isinstance(error, SyntaxError) and error.filename:
@@ -42,8 +42,8 @@ def located(error: BaseException, setup: Setup) -> str:
     for name, line in reversed(places):
         path = Path(name)
         if path.is_relative_to(setup.folder) and not _installed(path.relative_to(setup.folder)):
-            return f"{text} ({path.relative_to(setup.folder)}, line {line})"
-    return f"{text} ({Path(setup.file).name})"
+            return f"{text} ({path.relative_to(setup.folder)}, line {line})", name, line or 1
+    return f"{text} ({Path(setup.file).name})", setup.file, 1
 
 
 def _installed(path: Path) -> bool:
