@@ -1,13 +1,20 @@
 """The operator's calls to the Kubernetes API, in plain JSON."""
 
 import json
+import re
 from collections.abc import AsyncIterator, Collection
+from contextlib import AbstractAsyncContextManager
 from http import HTTPStatus
 from typing import Protocol
 
-from batchyard_operator.objects import MANAGER, Kind, Object, Ref, dig
+from batchyard_operator.objects import CONFIG_MAP, MANAGER, Kind, Object, Ref, dig
 
-_PAGE = 250
+# Metadata alone can be large: client-side apply keeps up to 256 KiB in an annotation.
+_PAGE = 100
+WATCH_SECONDS = 60
+# The charset also stops the client library from encoding the body itself.
+_APPLY = "apply-patch+yaml; charset=utf-8"
+_NOT_PLAIN_IN_YAML = re.compile(r"[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 
 
 class ApiError(OSError):
@@ -22,9 +29,15 @@ class ApiError(OSError):
 
 
 class Send(Protocol):
-    async def __call__(
-        self, method: str, path: str, query: dict[str, str], body: Object | None, content_type: str
-    ) -> tuple[int, bytes]: ...
+    def __call__(
+        self,
+        method: str,
+        path: str,
+        query: dict[str, str],
+        body: Object | bytes | None,
+        headers: dict[str, str],
+    ) -> AbstractAsyncContextManager[tuple[int, AsyncIterator[bytes]]]:
+        """The reply's status, and its body as it arrives."""
 
 
 class Cluster:
@@ -43,18 +56,47 @@ class Cluster:
         """A list across all namespaces. Its pages are of one resourceVersion."""
         query = {"labelSelector": selector, "limit": str(_PAGE)}
         while True:
-            page = await self._call("GET", _path(None, kind), query=query)
+            page = await self._call(
+                "GET", _path(None, kind), query=query, accept=_listed(kind, "List")
+            )
             yield page
             if not page["metadata"].get("continue"):
                 return
             query = query | {"continue": page["metadata"]["continue"]}
+
+    async def version(self, kind: Kind) -> str:
+        """The resourceVersion from which a watch reports what changes after now."""
+        page = await self._call(
+            "GET", _path(None, kind), query={"limit": "1"}, accept=_listed(kind, "List")
+        )
+        return str(page["metadata"]["resourceVersion"])
+
+    async def watch(self, kind: Kind, version: str) -> AsyncIterator[tuple[str, Object]]:
+        """The type and object of each event in any namespace, for `WATCH_SECONDS`."""
+        query = {
+            "watch": "true",
+            "resourceVersion": version,
+            "allowWatchBookmarks": "true",
+            "timeoutSeconds": str(WATCH_SECONDS),
+        }
+        headers = {"Accept": _listed(kind)}
+        async with self._send("GET", _path(None, kind), query, None, headers) as (status, chunks):
+            if status >= HTTPStatus.MULTIPLE_CHOICES:
+                raise _error(status, await _whole(chunks))
+            rest = b""
+            async for chunk in chunks:
+                *lines, rest = (rest + chunk).split(b"\n")
+                for event in map(json.loads, lines):
+                    if event["type"] == "ERROR":
+                        raise ApiError(event["object"]["code"], event["object"]["message"])
+                    yield event["type"], event["object"]
 
     async def create(self, namespace: str, kind: Kind, body: Object) -> Object:
         return await self._call("POST", _path(namespace, kind), body)
 
     async def apply(self, namespace: str, ref: Ref, body: Object, *, force: bool) -> Object:
         query = {"force": json.dumps(force)}
-        return await self._call("PATCH", _path(namespace, *ref), body, query, "apply-patch+yaml")
+        return await self._call("PATCH", _path(namespace, *ref), _as_yaml(body), query, _APPLY)
 
     async def merge(self, namespace: str, ref: Ref, body: Object, subresource: str = "") -> Object:
         path = _path(namespace, *ref, subresource)
@@ -75,17 +117,39 @@ class Cluster:
         self,
         method: str,
         path: str,
-        body: Object | None = None,
+        body: Object | bytes | None = None,
         query: dict[str, str] | None = None,
         form: str = "json",
+        accept: str = "application/json",
     ) -> Object:
         manager = {"fieldManager": MANAGER} if method in ("POST", "PUT", "PATCH") else {}
         query = (query or {}) | manager
-        status, data = await self._send(method, path, query, body, f"application/{form}")
+        headers = {"Accept": accept, "Content-Type": f"application/{form}"}
+        async with self._send(method, path, query, body, headers) as (status, chunks):
+            data = await _whole(chunks)
         if status >= HTTPStatus.MULTIPLE_CHOICES:
             raise _error(status, data)
         reply: Object = json.loads(data)
         return reply
+
+
+async def _whole(chunks: AsyncIterator[bytes]) -> bytes:
+    return b"".join([chunk async for chunk in chunks])
+
+
+def _listed(kind: Kind, suffix: str = "") -> str:
+    """The form to list or watch in. A ConfigMap may hold 1 MiB, which no plan reads."""
+    partial = f";as=PartialObjectMetadata{suffix};g=meta.k8s.io;v=v1"
+    return "application/json" + (partial if kind == CONFIG_MAP else "")
+
+
+def _as_yaml(body: Object) -> bytes:
+    """JSON that means the same as YAML, which is how the API server reads an apply.
+
+    YAML has no surrogate pairs, and refuses or folds some characters unless they are escaped.
+    """
+    text = json.dumps(body, ensure_ascii=False)
+    return _NOT_PLAIN_IN_YAML.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode()
 
 
 def _error(status: int, data: bytes) -> ApiError:

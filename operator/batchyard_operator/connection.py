@@ -7,10 +7,12 @@ import aiohttp
 from kubernetes.aio import client, config
 
 from batchyard_api import __version__
-from batchyard_operator.cluster import Cluster
+from batchyard_operator.cluster import WATCH_SECONDS, Cluster
 from batchyard_operator.objects import MANAGER, Object
 
 _TIMEOUT = aiohttp.ClientTimeout(total=30, connect=10)
+# A watch that died behind a load balancer stays silent for good.
+_WATCH_TIMEOUT = aiohttp.ClientTimeout(total=WATCH_SECONDS + 10, connect=10)
 
 
 @contextlib.asynccontextmanager
@@ -24,20 +26,27 @@ async def connect() -> AsyncIterator[Cluster]:
         api.user_agent = f"{MANAGER}/{__version__}"
 
         # The generated methods would load, and convert to, a model class for every kind.
+        @contextlib.asynccontextmanager
         async def send(
-            method: str, path: str, query: dict[str, str], body: Object | None, content_type: str
-        ) -> tuple[int, bytes]:
+            method: str,
+            path: str,
+            query: dict[str, str],
+            body: Object | bytes | None,
+            headers: dict[str, str],
+        ) -> AsyncIterator[tuple[int, AsyncIterator[bytes]]]:
             request = await api.param_serialize(
                 method,
                 path,
                 query_params=list(query.items()),
-                header_params={"Accept": "application/json", "Content-Type": content_type},
+                header_params=headers,
                 body=body,
                 auth_settings=["BearerToken"],
             )
+            timeout = _WATCH_TIMEOUT if "watch" in query else _TIMEOUT
             try:
-                response = await api.call_api(*request, _request_timeout=_TIMEOUT)
-                return response.status, await response.read()
+                reply = await api.call_api(*request, _request_timeout=timeout)
+                async with reply.response as response:
+                    yield response.status, response.content.iter_any()
             except (aiohttp.ClientError, TimeoutError) as error:
                 raise ConnectionError(f"{method} {path} failed: {error!r}") from error
 

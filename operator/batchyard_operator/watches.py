@@ -27,11 +27,16 @@ async def run(cluster: Cluster, settings: Settings, health_port: int) -> None:
     registry, options = kopf.OperatorRegistry(), _options()
     kopf.on.login(registry=registry)(kopf.login_via_client)
     for kind in WATCHED:
-        _watch(kind, reconciler, relisted, registry, options)
+        if kind != CONFIG_MAP:
+            _watch(kind, reconciler, relisted, registry, options)
 
     async with asyncio.TaskGroup() as group:
         jobs = [reconciler.queue.work(reconciler.reconcile) for _ in range(_WORKERS)]
-        tasks = [group.create_task(job) for job in (*jobs, _keep_in_sync(reconciler, relisted))]
+        jobs += [
+            _keep_in_sync(reconciler, relisted),
+            follow_config_maps(cluster, reconciler, relisted),
+        ]
+        tasks = [group.create_task(job) for job in jobs]
         await kopf.operator(
             registry=registry,
             settings=options,
@@ -51,7 +56,6 @@ def _options() -> kopf.OperatorSettings:
     options.watching.server_timeout = 600
     options.watching.client_timeout = 660
     options.watching.connect_timeout = 10
-    # Every ConfigMap of the cluster passes through at the start, and each may hold 1 MiB.
     options.watching.chunk_size = 50
     return options
 
@@ -64,8 +68,7 @@ def _watch(
     options: kopf.OperatorSettings,
 ) -> None:
     group, _, version = kind.api_version.rpartition("/")
-    # A ConfigMap that a model is made from is the user's, so it has no label to filter by.
-    if kind not in (MODEL, CONFIG_MAP):
+    if kind != MODEL:
         options.watching.label_selectors[group, version, kind.plural] = MODEL_LABEL
 
     # Event handlers are the only kind for which kopf writes no annotation and no finalizer.
@@ -76,8 +79,30 @@ def _watch(
             relisted.set()
 
 
+async def follow_config_maps(
+    cluster: Cluster, reconciler: Reconciler, relisted: asyncio.Event
+) -> None:
+    """Watch the metadata of every ConfigMap: a model's source has no label to filter by.
+
+    kopf can only watch whole objects, and starts by holding all of them in memory.
+    """
+    while True:
+        try:
+            version = await cluster.version(CONFIG_MAP)
+            # The resync finds what changed before that version, in sources too.
+            relisted.set()
+            while True:
+                async for change, item in cluster.watch(CONFIG_MAP, version):
+                    version = item["metadata"]["resourceVersion"]
+                    if change != "BOOKMARK":
+                        reconciler.notice(CONFIG_MAP, item, gone=change == "DELETED")
+        except OSError as error:
+            log.warning("The watch of ConfigMaps starts again: %s", error)
+            await asyncio.sleep(_PAUSE_SECONDS)
+
+
 async def _keep_in_sync(reconciler: Reconciler, relisted: asyncio.Event) -> None:
-    """Resync on a timer, and after kopf has listed anew: it reports no deletions from the gap."""
+    """Resync on a timer, and after a watch starts anew: it reports no deletions from the gap."""
     while True:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(relisted.wait(), _RESYNC_SECONDS)

@@ -1,6 +1,7 @@
 """An API server in memory, behind the operator's one seam for I/O, and a model living in it."""
 
 import asyncio
+import contextlib
 import copy
 import json
 from collections import deque
@@ -57,6 +58,11 @@ def merged(old, patch):
     return {key: value for key, value in both.items() if value is not None}
 
 
+async def chunks(*pieces: bytes):
+    for piece in pieces:
+        yield piece
+
+
 class FakeApi:
     """One namespace. `intercept` sees each of the operator's writes, and may fail it."""
 
@@ -99,8 +105,14 @@ class FakeApi:
         last = {"metadata": {"resourceVersion": str(self.version)}}
         self.news.append((kind, merged(self.items.pop((kind, name)), last), True))
 
-    async def send(self, method, path, query, body, content_type) -> tuple[int, bytes]:
+    @contextlib.asynccontextmanager
+    async def send(self, method, path, query, body, headers):
         await asyncio.sleep(0)
+        body = json.loads(body) if isinstance(body, bytes) else body
+        status, data = self._answer(method, path, query, body, headers["Content-Type"])
+        yield status, chunks(data)
+
+    def _answer(self, method, path, query, body, content_type) -> tuple[int, bytes]:
         parts = path.split("/")
         at = next(index for index, part in enumerate(parts) if part in KINDS)
         kind, name = KINDS[parts[at]], "".join(parts[at + 1 : at + 2])
