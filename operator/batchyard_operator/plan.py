@@ -8,6 +8,7 @@ Steps run in order and stop at the first failure. After any number of them:
    other revision has a Deployment.
 3. No object that the model does not own has been written.
 4. No existing revision's pod template has changed, other than back to what it started with.
+5. The serving revision has not grown while another is on its way to replace it.
 
 When everything is as it should be, there are no steps.
 """
@@ -18,7 +19,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from batchyard_api.problems import count, printable
-from batchyard_operator import drift, names, render
+from batchyard_api.resource import InferenceModel
+from batchyard_operator import drift, names, render, sizing
 from batchyard_operator.objects import DEPLOYMENT, Object, Ref
 from batchyard_operator.observed import Observed, Target
 from batchyard_operator.settings import Settings
@@ -53,8 +55,13 @@ def needs(observed: Observed, target: Target | None) -> list[Ref]:
     return [observed.service, *refs] if refs else []
 
 
-def steps(observed: Observed, target: Target | None, settings: Settings) -> list[Step]:
-    """Without a target (the spec is invalid, or its ConfigMap is gone), what serves carries on."""
+def steps(
+    observed: Observed, target: Target | None, settings: Settings, awaited: InferenceModel | None
+) -> list[Step]:
+    """Without a target (the spec is invalid, or its ConfigMap is gone), what serves carries on.
+
+    `awaited` is the model if only its ConfigMap keeps it from being a target.
+    """
     front = _front(observed, target)
     behind = target.revision if target and target.revision != front else None
     unwanted = observed.revisions - {front, behind}
@@ -62,11 +69,12 @@ def steps(observed: Observed, target: Target | None, settings: Settings) -> list
     # What has been superseded goes first, since the next revision may need its GPUs.
     planned = list(_remove(observed, unwanted - outgoing))
     if front:
-        planned += _keep_up(observed, front, target, settings)
+        replicas = sizing.replicas(observed, front, target, awaited)
+        planned += _keep_up(observed, front, target, settings, replicas)
         planned += _route(observed, front)
     planned += _remove(observed, outgoing)
     if behind:
-        planned += _keep_up(observed, behind, target, settings)
+        planned += _keep_up(observed, behind, target, settings, observed.replicas)
     return planned
 
 
@@ -92,15 +100,16 @@ def _is_blocked(observed: Observed, revision: str, target: Target | None) -> boo
 
 
 def _keep_up(
-    observed: Observed, revision: str, target: Target | None, settings: Settings
+    observed: Observed, revision: str, target: Target | None, settings: Settings, replicas: int
 ) -> Iterator[Step]:
     blocked = _is_blocked(observed, revision, target)
     started = observed.ref(DEPLOYMENT, revision) in observed.objects or revision == observed.serving
-    for ref, wanted in render.revision_objects(observed, revision, target, settings).items():
+    objects = render.revision_objects(observed, revision, target, settings, replicas)
+    for ref, wanted in objects.items():
         if live := observed.own(ref):
             event = None
-            if ref.kind == DEPLOYMENT and live["spec"]["replicas"] != observed.replicas:
-                pods = count(observed.replicas, "pod")
+            if ref.kind == DEPLOYMENT and live["spec"]["replicas"] != replicas:
+                pods = count(replicas, "pod")
                 event = Event("Scaled", f"Scaled revision {revision} to {pods}.")
             yield from _correct(ref, live, wanted, event)
         elif ref not in observed.objects and not blocked:

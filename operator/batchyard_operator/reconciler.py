@@ -79,13 +79,16 @@ class Reconciler:
         if observed is None or is_leaving(observed.model):
             self._sources.pop(key, None)
             return None
-        goal = await self._goal(key, observed.model)
+        verdict = admission.check(observed.model, in_cluster=True)
+        goal = await self._goal(key, verdict)
+        lacks_source = isinstance(goal, Finding) and goal.reason is Reason.SOURCE_MISSING
+        awaited = verdict.model if lacks_source else None
         target = goal if isinstance(goal, Target) else None
         observed = await self._look_up(key, observed, target)
 
         failure: OSError | None = None
         refusal: Finding | None = None
-        for step in plan.steps(observed, target, self._settings):
+        for step in plan.steps(observed, target, self._settings, awaited):
             try:
                 observed = await self._take(key, step, observed)
             except OSError as error:
@@ -107,10 +110,9 @@ class Reconciler:
         blocked = any(map(observed.is_foreign, plan.needs(observed, target)))
         return _SECONDS_BETWEEN_LOOKS if blocked or finding.reason is Reason.DRAINING else None
 
-    async def _goal(self, key: ModelKey, stored: Object) -> Target | Finding:
+    async def _goal(self, key: ModelKey, verdict: admission.Verdict) -> Target | Finding:
         """The revision that the spec asks for, or why there is none."""
         self._sources.pop(key, None)
-        verdict = admission.check(stored, in_cluster=True)
         if verdict.model is None:
             return status.invalid(verdict.problems)
         if verdict.model.spec.members:

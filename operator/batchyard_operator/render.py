@@ -35,7 +35,7 @@ def refs(observed: Observed, revision: str, target: Target | None) -> list[Ref]:
 
 
 def revision_objects(
-    observed: Observed, revision: str, target: Target | None, settings: Settings
+    observed: Observed, revision: str, target: Target | None, settings: Settings, replicas: int
 ) -> dict[Ref, Object]:
     """The revision must either exist or be the target.
 
@@ -44,7 +44,7 @@ def revision_objects(
     that is immutable, and because the right to write ConfigMaps must not be enough to shape pods.
     """
     target = target if target and target.revision == revision else None
-    config = dig(observed.own(observed.ref(RECORD, revision)), "data", "config")
+    config = recorded_config(observed, revision)
     template = pod_template(observed, revision)
     if target:
         config = config or json.dumps(revisions.config(target.model), indent=1)
@@ -59,7 +59,7 @@ def revision_objects(
         observed.ref(SERVICE, revision): {"spec": _service(selector) | {"clusterIP": "None"}},
         observed.ref(DEPLOYMENT, revision): {
             "spec": {
-                "replicas": observed.replicas,
+                "replicas": replicas,
                 "selector": {"matchLabels": selector},
                 "minReadySeconds": _MIN_READY_SECONDS,
                 "revisionHistoryLimit": 1,
@@ -90,6 +90,11 @@ def revision_objects(
 def model_service(observed: Observed, revision: str) -> Object:
     spec = _service(names.selector(observed.name, revision))
     return _owned(observed, observed.service, None) | {"spec": spec}
+
+
+def recorded_config(observed: Observed, revision: str) -> str | None:
+    config: str | None = dig(observed.own(observed.ref(RECORD, revision)), "data", "config")
+    return config
 
 
 def pod_template(observed: Observed, revision: str) -> Object | None:

@@ -227,5 +227,12 @@ class World:
         return {each["metadata"]["labels"][REVISION_LABEL] for each in self.api.all(DEPLOYMENT)}
 
     @property
+    def sizes(self) -> dict[str, int]:
+        return {
+            each["metadata"]["labels"][REVISION_LABEL]: each["spec"]["replicas"]
+            for each in self.api.all(DEPLOYMENT)
+        }
+
+    @property
     def event_reasons(self) -> list[str]:
         return [each["reason"] for each in self.api.events]

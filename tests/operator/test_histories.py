@@ -17,6 +17,7 @@ from batchyard_operator.objects import (
     MODEL,
     RECORD,
     SERVICE,
+    condition,
     controller,
 )
 from tests.operator.fakes import KEY, READY_POD, SETTINGS, World
@@ -51,6 +52,10 @@ class History:
         # Only a count that the operator has seen can be held against it.
         self.world.deliver()
 
+    def edit_and_scale(self) -> None:
+        self.file = self.random.choice(FILES)
+        self.scale()
+
     def pod_status(self, name: str, chance: float) -> dict | None:
         loads = name.split("-")[1] not in self.broken and self.random.random() < chance
         return READY_POD if loads else None
@@ -76,9 +81,23 @@ class History:
     def reconcile(self) -> None:
         self.world.deliver(self.random.randrange(8))
         self.before = self.world.selected, self.world.ready_pods(self.world.selected)
+        sizes, status = self.world.sizes, self.world.status
         with contextlib.suppress(OSError):
             asyncio.run(self.world.reconciler.reconcile(KEY))
         self.check()
+        self.check_growth(sizes, status)
+
+    def check_growth(self, sizes: dict[str, int], status: dict) -> None:
+        """Only the revision that the spec asks for grows, unless that one was stalled."""
+        stored = self.api.items[MODEL, KEY.name]
+        if stored["status"]["observedGeneration"] != stored["metadata"]["generation"]:
+            return
+        target = stored["status"]["targetRevision"]
+        if condition({"status": status}, "Stalled") and status["targetRevision"] == target:
+            return
+        for revision, size in self.world.sizes.items():
+            if revision != target and revision in sizes:
+                assert size <= sizes[revision], "the outgoing revision grew"
 
     def intercept(self, method, kind, name) -> int | None:
         self.check()
@@ -103,7 +122,14 @@ class History:
     def play(self) -> None:
         bystander = {"name": "bystander", "labels": {"batchyard.dev/model": KEY.name}}
         self.api.put(CONFIG_MAP, {"metadata": bystander})
-        moves = [self.edit, self.scale, self.delete_a_child, self.edit_a_deployment, self.upgrade]
+        moves = [
+            self.edit,
+            self.scale,
+            self.edit_and_scale,
+            self.delete_a_child,
+            self.edit_a_deployment,
+            self.upgrade,
+        ]
         moves += [self.start_some_pods] * 4 + [self.reconcile] * 7
         for _ in range(80):
             move = self.random.choice(moves)

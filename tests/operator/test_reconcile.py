@@ -260,3 +260,42 @@ def test_a_model_that_needs_others_says_that_it_gets_no_pods(world):
     world.settle()
     assert world.ready["reason"] == "Unsupported"
     assert "targetRevision" not in world.status
+
+
+@pytest.mark.parametrize("uri", ["pvc://models/b.onnx", "configmap://late"])
+def test_the_outgoing_revision_shrinks_but_leaves_free_gpus_to_its_successor(serving, uri):
+    old = serving.selected
+    for replicas, size in [(4, 2), (1, 1)]:
+        serving.apply(uri, replicas=replicas)
+        serving.settle(lambda _: None)
+        assert serving.sizes[old] == size
+
+
+def test_the_outgoing_revision_grows_while_its_successor_is_stalled(serving):
+    old = serving.selected
+    crashed = {"containerStatuses": [{"name": "model", "state": {"terminated": {"exitCode": 9}}}]}
+    serving.apply(version=2, replicas=4)
+    serving.settle(lambda pod: READY_POD if old in pod else crashed)
+    assert serving.sizes[old] == 4
+    serving.apply(version=3, replicas=6)
+    serving.settle(lambda _: None)
+    assert serving.sizes[old] == 4
+
+
+def test_a_model_that_has_only_lost_its_config_map_still_grows(world):
+    world.source("one")
+    world.apply("configmap://files")
+    world.settle()
+    world.api.remove(CONFIG_MAP, "files")
+    world.apply("configmap://files", replicas=3)
+    world.settle()
+    assert (world.ready["reason"], world.status["readyReplicas"]) == ("SourceMissing", 3)
+
+
+def test_scaling_the_outgoing_deployment_by_hand_is_undone(serving):
+    old = serving.selected
+    serving.apply(version=2, replicas=2)
+    patch = {"metadata": edited_by("kubectl", {"f:replicas": {}}), "spec": {"replicas": 0}}
+    serving.api.patch(DEPLOYMENT, f"net-{old}", patch)
+    serving.reconcile()
+    assert serving.sizes[old] == 2
