@@ -9,7 +9,7 @@ image:
   # Names of Secrets, which must exist in the release's namespace and in each model's.
   pullSecrets: []
 
-# A revision keeps the image and these settings as they were when it started.
+# A revision that has served keeps the image and these settings as they were.
 models:
   # How long a stopping pod keeps serving. It must exceed maxConnectionAgeSeconds by the time that
   # a change to a Service takes to reach every node.

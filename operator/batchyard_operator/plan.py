@@ -7,7 +7,8 @@ Steps run in order and stop at the first failure. After any number of them:
 2. A revision that has served is whole for as long as the Service selects it, and at most one
    other revision has a Deployment.
 3. No object that the model does not own has been written.
-4. No existing revision's pod template has changed, other than back to what it started with.
+4. The pod template of a revision that has served, or has a ready pod, has not changed, other than
+   back to what it started with.
 5. The serving revision has not grown while another is on its way to replace it.
 
 When everything is as it should be, there are no steps.
@@ -15,13 +16,13 @@ When everything is as it should be, there are no steps.
 
 import enum
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from batchyard_api.problems import count, printable
 from batchyard_api.resource import InferenceModel
-from batchyard_operator import drift, names, render, sizing
-from batchyard_operator.objects import DEPLOYMENT, Object, Ref
+from batchyard_operator import drift, names, pods, render, sizing
+from batchyard_operator.objects import DEPLOYMENT, RECORD, Object, Ref
 from batchyard_operator.observed import Observed, Target
 from batchyard_operator.settings import Settings
 
@@ -62,12 +63,18 @@ def steps(
 
     `awaited` is the model if only its ConfigMap keeps it from being a target.
     """
+    planned: list[Step] = []
+    if target and _is_outdated(observed, target, settings):
+        planned += _start_again(observed, target.revision)
+        gone = {step.ref for step in planned if step.verb is Verb.DELETE}
+        left = {ref: item for ref, item in observed.objects.items() if ref not in gone}
+        observed = replace(observed, objects=left)
     front = _front(observed, target)
     behind = target.revision if target and target.revision != front else None
     unwanted = observed.revisions - {front, behind}
     outgoing = {revision for revision in unwanted if revision == observed.serving}
     # What has been superseded goes first, since the next revision may need its GPUs.
-    planned = list(_remove(observed, unwanted - outgoing))
+    planned += _remove(observed, unwanted - outgoing)
     if front:
         replicas = sizing.replicas(observed, front, target, awaited)
         planned += _keep_up(observed, front, target, settings, replicas)
@@ -76,6 +83,28 @@ def steps(
     if behind:
         planned += _keep_up(observed, behind, target, settings, observed.replicas)
     return planned
+
+
+def _is_outdated(observed: Observed, target: Target, settings: Settings) -> bool:
+    """Whether the target has yet to work, and would get other pods if it started now."""
+    revision = target.revision
+    started = render.pod_template(observed, revision)
+    if not started or revision == observed.serving or observed.ready(revision):
+        return False
+    current = pods.template(target.model, revision, settings)
+    # A template that was read back from a Deployment has defaults added, so more is not different.
+    # Pull secrets are the one field that settings can take away altogether.
+    secrets = [each["spec"].get("imagePullSecrets") for each in (started, current)]
+    return not drift.holds(started, current) or secrets[0] != secrets[1]
+
+
+def _start_again(observed: Observed, revision: str) -> Iterator[Step]:
+    """The record is immutable, and a rolling update of the Deployment would need a spare GPU."""
+    message = f"Revision {revision} has never served, so it starts again with the chart's values."
+    for kind in (DEPLOYMENT, RECORD):
+        if observed.own(ref := observed.ref(kind, revision)):
+            event = Event("RevisionRestarted", message) if kind == DEPLOYMENT else None
+            yield Step(Verb.DELETE, ref, {}, event)
 
 
 def _front(observed: Observed, target: Target | None) -> str | None:
@@ -109,8 +138,8 @@ def _keep_up(
         if live := observed.own(ref):
             event = None
             if ref.kind == DEPLOYMENT and live["spec"]["replicas"] != replicas:
-                pods = count(replicas, "pod")
-                event = Event("Scaled", f"Scaled revision {revision} to {pods}.")
+                size = count(replicas, "pod")
+                event = Event("Scaled", f"Scaled revision {revision} to {size}.")
             yield from _correct(ref, live, wanted, event)
         elif ref not in observed.objects and not blocked:
             event = _made_again(ref) if started else None

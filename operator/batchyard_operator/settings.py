@@ -1,4 +1,4 @@
-"""What the chart decides about model pods. A revision keeps the settings that it started with."""
+"""What the chart decides about model pods. A revision that has served keeps its settings."""
 
 from batchyard_api.fields import Section
 

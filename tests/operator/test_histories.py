@@ -102,6 +102,9 @@ class History:
     def intercept(self, method, kind, name) -> int | None:
         self.check()
         assert name != "bystander"
+        served = self.world.status.get("servingRevision")
+        if method == "DELETE" and name == f"net-{served}":
+            assert self.world.selected != served, "a revision that has served is started again"
         return self.random.choice([403, 500]) if self.random.random() < self.failure_rate else None
 
     def check(self) -> None:
@@ -180,5 +183,5 @@ def test_no_history_breaks_an_invariant_and_each_ends_as_the_spec_says(seeds):
         api.writes.clear()
         history.upgrade()
         world.reconcile()
-        assert api.writes == []
+        assert api.writes == [] or "servingRevision" not in world.status
     assert switches > len(seeds) / 4, "the histories hardly roll anything out"

@@ -299,3 +299,33 @@ def test_scaling_the_outgoing_deployment_by_hand_is_undone(serving):
     serving.api.patch(DEPLOYMENT, f"net-{old}", patch)
     serving.reconcile()
     assert serving.sizes[old] == 2
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"cpu_image": "typo:1"}, {"image_pull_secrets": ["typo"]}], ids=["image", "secret"]
+)
+def test_a_revision_that_never_served_follows_the_charts_values(serving, wrong):
+    old = serving.api.all(DEPLOYMENT)[0]
+    serving.restart(SETTINGS.model_copy(update=wrong))
+    serving.apply(version=2, replicas=2)
+    serving.settle(lambda _: None)
+    assert "typo" in str(serving.api.items)
+    serving.restart(SETTINGS)
+    serving.settle(lambda _: None)
+    assert "typo" not in str(serving.api.items)
+    assert len(serving.revisions) == 2
+    assert old in serving.api.all(DEPLOYMENT)
+    assert serving.event_reasons == ["RevisionCreated", "RevisionRestarted", "RevisionCreated"]
+
+
+def test_an_upgrade_spares_a_revision_in_an_outage_and_one_with_a_ready_pod(serving):
+    old = serving.selected
+    serving.apply(version=2, replicas=2)
+    serving.settle(lambda pod: READY_POD if pod.endswith("-0") else None)
+    serving.restart(NEWER)
+    serving.reconcile()
+    assert [image(each) for each in serving.api.all(DEPLOYMENT)] == ["batchyard:1"] * 2
+    serving.apply(replicas=2)
+    serving.settle(lambda _: {"phase": "Pending"})
+    assert serving.selected == old
+    assert [image(each) for each in serving.api.all(DEPLOYMENT)] == ["batchyard:1"]
