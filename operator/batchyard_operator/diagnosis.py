@@ -20,6 +20,7 @@ _PULL_FAILURES = (
     "InvalidImageName",
     "RegistryUnavailable",
 )
+_AMOUNT = "(?:cpu|memory|ephemeral-storage)"
 
 
 def of_revision(observed: Observed, revision: str) -> Finding:
@@ -56,10 +57,17 @@ def _findings(observed: Observed, revision: str) -> Iterator[Finding]:
 def _refused(message: str, gpu: str | None) -> Finding:
     cause = _sentence(re.sub(r'^pods "[^"]*" is forbidden: ', "", message))
     if not cause.startswith("exceeded quota"):
+        if missing := re.findall(rf"\b(?:(requests|limits)\.)?({_AMOUNT}) for:", cause):
+            fields = [f"spec.resources.{side or 'requests'}.{name}" for side, name in missing]
+            cause += f" Set {' and '.join(fields)}."
+        elif re.search(rf"{_AMOUNT} (usage|max limit to request ratio) per", cause):
+            cause += " Set spec.resources within the namespace's LimitRange."
         return Finding(Reason.PODS_REFUSED, f"Kubernetes refuses to create a pod: {cause}")
     advice = f"{cause} Raise the quota, or free some of it."
     if gpu and f"requests.{gpu}=" in cause:
         return Finding(Reason.WAITING_FOR_GPU, f"Waiting for a GPU ({gpu}): {advice}")
+    if re.search(f"{_AMOUNT}=", cause):
+        advice += " Or ask for less in spec.resources."
     return Finding(Reason.QUOTA_EXCEEDED, f"A pod does not fit in the namespace: {advice}")
 
 
@@ -67,10 +75,17 @@ def _unschedulable(message: str, gpu: str | None) -> Finding:
     cause = _sentence(re.split(r" (?:no new claims to deallocate|preemption:)", message)[0])
     if claim := re.search(r'persistentvolumeclaim "([^"]+)" not found', message):
         return missing_source("PersistentVolumeClaim", claim[1])
+    if re.search(r"unbound immediate|persistentvolumeclaim \"", cause):
+        advice = "`kubectl describe pvc` says why it has no volume."
+        return Finding(
+            Reason.SOURCE_MISSING, f"A claim in spec.source is not usable: {cause} {advice}"
+        )
     if gpu and f"Insufficient {gpu}" in message:
         advice = "Free one, or add a node that has one."
         return Finding(Reason.WAITING_FOR_GPU, f"Waiting for a GPU ({gpu}): {cause} {advice}")
     advice = "Check spec.resources, spec.pod.nodeSelector and spec.pod.tolerations."
+    if re.search("volume", cause, re.IGNORECASE):
+        advice = "Check which nodes can mount the claim in spec.source, and its access modes."
     return Finding(Reason.UNSCHEDULABLE, f"No node can take a pod: {cause} {advice}")
 
 

@@ -25,6 +25,7 @@ class Reason(enum.Enum):
     PODS_REFUSED = "PodsRefused", STALLED
 
     # These pass by themselves, or once the rest of a folder of manifests has been applied.
+    WRITE_FAILED = "WriteFailed", RECONCILING
     SOURCE_MISSING = "SourceMissing", RECONCILING
     CONFIG_MISSING = "ConfigMissing", RECONCILING
     WAITING_FOR_GPU = "WaitingForGPU", RECONCILING

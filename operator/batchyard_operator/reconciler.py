@@ -87,21 +87,18 @@ class Reconciler:
         observed = await self._look_up(key, observed, target)
 
         failure: OSError | None = None
-        refusal: Finding | None = None
+        setback: Finding | None = None
         for step in plan.steps(observed, target, self._settings, awaited):
             try:
                 observed = await self._take(key, step, observed)
             except OSError as error:
                 if isinstance(error, ApiError) and "NamespaceTerminating" in error.causes:
                     return None
-                failure = error
-                if isinstance(error, ApiError) and error.is_refusal:
-                    message = f"Could not {step.verb.value} {step.ref}: {printable(str(error))}"
-                    refusal = Finding(Reason.WRITE_REFUSED, message)
+                failure, setback = error, _setback(step, error)
                 break
 
         now = self._clock()
-        finding = refusal or (
+        finding = setback or (
             status.judge(observed, goal, now) if isinstance(goal, Target) else goal
         )
         await self._report(key, observed.model, status.compose(observed, target, finding, now))
@@ -198,3 +195,14 @@ class Reconciler:
             await self._cluster.create(key.namespace, EVENT, body)
         except OSError as error:
             log.warning("%s: an Event was lost: %s", key, error)
+
+
+def _setback(step: Step, error: OSError) -> Finding | None:
+    """What status says of a write that failed."""
+    # These only mean that the plan was made from old news.
+    if isinstance(error, ApiError) and error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
+        return None
+    message = f"Could not {step.verb.value} {step.ref}: {printable(str(error)).rstrip('.')}."
+    if isinstance(error, ApiError) and error.is_refusal:
+        return Finding(Reason.WRITE_REFUSED, message)
+    return Finding(Reason.WRITE_FAILED, f"{message} It is tried again.")

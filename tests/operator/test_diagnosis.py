@@ -67,6 +67,16 @@ PODS = {
         "SourceMissing",
         "PersistentVolumeClaim models",
     ),
+    "unbound claim": (
+        unschedulable("pod has unbound immediate PersistentVolumeClaims. not found"),
+        "SourceMissing",
+        "kubectl describe pvc",
+    ),
+    "claim out of reach": (
+        unschedulable("3 node(s) didn't match PersistentVolume's node affinity."),
+        "Unschedulable",
+        "the claim in spec.source",
+    ),
     "evicted": (
         {"phase": "Failed", "reason": "Evicted", "message": "Pod ephemeral local storage usage"},
         "Evicted",
@@ -100,6 +110,26 @@ def test_a_pod_that_could_not_be_made_is_explained(world, cause, reason):
     assert world.ready["reason"] == reason
     assert cause.rstrip(".") in world.ready["message"]
     assert "x7k2p" not in world.ready["message"]
+
+
+@pytest.mark.parametrize(
+    ("cause", "fix"),
+    [
+        (
+            "failed quota: q: must specify limits.memory for: model; cpu for: model",
+            "Set spec.resources.limits.memory and spec.resources.requests.cpu.",
+        ),
+        ("exceeded quota: q, requested: requests.cpu=4, used: ...", "less in spec.resources"),
+        ("maximum memory usage per Container is 1Gi, but limit is 2Gi", "spec.resources within"),
+    ],
+)
+def test_a_refusal_over_cpu_or_memory_names_the_field_to_set(world, cause, fix):
+    world.apply()
+    world.reconcile()
+    conditions = [{"type": "ReplicaFailure", "status": "True", "message": cause}]
+    world.api.patch(DEPLOYMENT, f"net-{world.selected}", {"status": {"conditions": conditions}})
+    world.reconcile()
+    assert fix in world.ready["message"]
 
 
 PULL = "failed to pull and unpack image: not found"

@@ -211,7 +211,9 @@ def test_a_working_revision_is_kept_when_both_service_and_status_are_lost(servin
     assert serving.selected == old
 
 
-@pytest.mark.parametrize(("code", "reason"), [(403, "WriteRefused"), (500, "Starting")])
+@pytest.mark.parametrize(
+    ("code", "reason"), [(403, "WriteRefused"), (500, "WriteFailed"), (409, "Starting")]
+)
 def test_the_old_revision_stays_if_the_service_cannot_be_moved(serving, code, reason):
     old = serving.selected
     serving.apply(version=2)
@@ -329,3 +331,12 @@ def test_an_upgrade_spares_a_revision_in_an_outage_and_one_with_a_ready_pod(serv
     serving.settle(lambda _: {"phase": "Pending"})
     assert serving.selected == old
     assert [image(each) for each in serving.api.all(DEPLOYMENT)] == ["batchyard:1"]
+
+
+def test_a_write_that_fails_is_reported_in_the_servers_words(world):
+    world.apply()
+    world.api.intercept = lambda _, kind, name: 503 if kind == DEPLOYMENT else None
+    with pytest.raises(ApiError):
+        world.reconcile()
+    assert world.status["conditions"][1]["type"] == "Reconciling"
+    assert f"create Deployment net-{world.selected}: HTTP 503" in world.ready["message"]
