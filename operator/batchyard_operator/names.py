@@ -1,5 +1,7 @@
 """What a model's objects are called and labelled. Running revisions depend on these."""
 
+import re
+
 from batchyard_operator.objects import MANAGED_BY_LABEL, MANAGER, MODEL_LABEL, REVISION_LABEL
 
 
@@ -10,6 +12,11 @@ def of_revision(model: str, revision: str) -> str:
 def of_copy(model: str, revision: str, index: int) -> str:
     """A revision's copy of a ConfigMap that `source` names."""
     return f"{model}-{revision}-source-{index}"
+
+
+def belongs_to(name: str, model: str, revision: str) -> bool:
+    """Whether one of that revision's objects would be called `name`."""
+    return bool(re.fullmatch(rf"{re.escape(of_revision(model, revision))}(-source-\d+)?", name))
 
 
 def revision_in(name: str, model: str) -> str:

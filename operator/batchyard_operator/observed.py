@@ -69,7 +69,29 @@ class Observed:
 
     def is_foreign(self, ref: Ref) -> bool:
         item = self.objects.get(ref)
-        return item is not None and controller(item).get("uid") != self.model["metadata"]["uid"]
+        if item is None or self.is_orphan(ref):
+            return False
+        return bool(controller(item).get("uid") != self.model["metadata"]["uid"])
+
+    def is_orphan(self, ref: Ref) -> bool:
+        """Whether it was made for a model of this name and has no controller, so is adopted.
+
+        The name counts too: a user's copy of one of the objects has the same labels.
+        """
+        item = self.objects[ref]
+        owners, labels = (
+            item["metadata"].get("ownerReferences", []),
+            item["metadata"].get("labels", {}),
+        )
+        revision = labels.get(REVISION_LABEL)
+        return (
+            not any(each.get("controller") for each in owners)
+            and not is_leaving(item)
+            and names.labels(self.name, revision).items() <= labels.items()
+            and (
+                names.belongs_to(ref.name, self.name, revision) if revision else ref == self.service
+            )
+        )
 
     def own(self, ref: Ref) -> Object | None:
         """The object, if it is the model's and is not being deleted."""

@@ -6,7 +6,7 @@ Steps run in order and stop at the first failure. After any number of them:
    pods (at least one, at most `replicas`), or because `replicas` is 0.
 2. A revision that has served is whole for as long as the Service selects it, and at most one
    other revision has a Deployment.
-3. No object that the model does not own has been written.
+3. No object that the model does not own has been written, other than to adopt an orphan.
 4. The pod template of a revision that has served, or has a ready pod, has not changed, other than
    back to what it started with.
 5. The serving revision has not grown while another is on its way to replace it.
@@ -28,6 +28,7 @@ from batchyard_operator.settings import Settings
 
 
 class Verb(enum.Enum):
+    ADOPT = "adopt"
     CREATE = "create"
     APPLY = "update"
     RELABEL = "label"
@@ -63,7 +64,7 @@ def steps(
 
     `awaited` is the model if only its ConfigMap keeps it from being a target.
     """
-    planned: list[Step] = []
+    planned = list(_adopt(observed))
     if target and _is_outdated(observed, target, settings):
         planned += _start_again(observed, target.revision)
         gone = {step.ref for step in planned if step.verb is Verb.DELETE}
@@ -83,6 +84,21 @@ def steps(
     if behind:
         planned += _keep_up(observed, behind, target, settings, observed.replicas)
     return planned
+
+
+def _adopt(observed: Observed) -> Iterator[Step]:
+    for ref in filter(observed.is_orphan, observed.objects):
+        metadata, owner = observed.objects[ref]["metadata"], render.owner(observed)
+        others = [
+            each for each in metadata.get("ownerReferences", []) if each["uid"] != owner["uid"]
+        ]
+        # With the version, the write fails if someone else has adopted the object meanwhile.
+        patch = {
+            "ownerReferences": [*others, owner],
+            "resourceVersion": metadata["resourceVersion"],
+        }
+        event = Event("Adopted", f"Adopted {ref}, which had no owner.")
+        yield Step(Verb.ADOPT, ref, {"metadata": patch}, event)
 
 
 def _is_outdated(observed: Observed, target: Target, settings: Settings) -> bool:

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Callable
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from http import HTTPStatus
 
 from batchyard_api import admission
@@ -12,6 +12,7 @@ from batchyard_operator import diagnosis, drift, plan, pods, status
 from batchyard_operator.cluster import ApiError, Cluster
 from batchyard_operator.objects import (
     CONFIG_MAP,
+    DEPLOYMENT,
     EVENT,
     MANAGER,
     MODEL,
@@ -36,6 +37,8 @@ log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LOOKS = 5.0
 _LONGEST_EVENT = 1024
+# For the garbage collector to get from a deleted Deployment to its pods.
+_TIME_TO_COLLECT = timedelta(seconds=30)
 
 
 class Reconciler:
@@ -50,6 +53,8 @@ class Reconciler:
         self._store = Store()
         self._sources: dict[ModelKey, list[str]] = {}
         """The names of the ConfigMaps that a model is made from. Their contents are not kept."""
+        self._removed: dict[tuple[str, Ref], datetime] = {}
+        """When Deployments were deleted. Nothing else tells their pods from stray ones."""
 
     def notice(self, kind: Kind, item: Object, *, gone: bool = False) -> None:
         """Take in an event from a watch, or the reply to a write, which may come first."""
@@ -88,7 +93,10 @@ class Reconciler:
 
         failure: OSError | None = None
         setback: Finding | None = None
-        for step in plan.steps(observed, target, self._settings, awaited):
+        steps = plan.steps(observed, target, self._settings, awaited)
+        if any(step.verb is Verb.ADOPT for step in steps) and not await self._stays(key, observed):
+            return None
+        for step in steps:
             try:
                 observed = await self._take(key, step, observed)
             except OSError as error:
@@ -98,8 +106,12 @@ class Reconciler:
                 break
 
         now = self._clock()
+        self._removed = {
+            place: at for place, at in self._removed.items() if now - at < _TIME_TO_COLLECT
+        }
+        removed = {ref for namespace, ref in self._removed if namespace == key.namespace}
         finding = setback or (
-            status.judge(observed, goal, now) if isinstance(goal, Target) else goal
+            status.judge(observed, goal, removed, now) if isinstance(goal, Target) else goal
         )
         await self._report(key, observed.model, status.compose(observed, target, finding, now))
         if failure:
@@ -125,6 +137,16 @@ class Reconciler:
             sources[name] = source
         return Target.of(verdict.model, sources)
 
+    async def _stays(self, key: ModelKey, observed: Observed) -> bool:
+        """Whether the model is not being deleted, by the API server's word.
+
+        News of an orphan can come before news of the deletion that orphaned it. To adopt it then
+        would have it collected.
+        """
+        model = await self._cluster.get(key.namespace, Ref(MODEL, key.name))
+        uid = observed.model["metadata"]["uid"]
+        return model is not None and model["metadata"]["uid"] == uid and not is_leaving(model)
+
     async def _look_up(self, key: ModelKey, observed: Observed, target: Target | None) -> Observed:
         """Add what has a name that the model needs but lacks the label that watches go by."""
         objects = dict(observed.objects)
@@ -140,6 +162,8 @@ class Reconciler:
         if before and step.verb is Verb.DELETE:
             await self._cluster.delete(key.namespace, step.ref, before["metadata"]["uid"])
             self.notice(step.ref.kind, before, gone=True)
+            if step.ref.kind == DEPLOYMENT:
+                self._removed[key.namespace, step.ref] = self._clock()
         else:
             objects[step.ref] = after = await self._write(key.namespace, step, before)
             self.notice(step.ref.kind, after)
@@ -159,7 +183,7 @@ class Reconciler:
         body = step.body | {"metadata": step.body["metadata"] | {"uid": uid}}
         if step.verb is Verb.APPLY:
             return await self._cluster.apply(namespace, step.ref, body, force=True)
-        if step.verb is Verb.RELABEL:
+        if step.verb in (Verb.RELABEL, Verb.ADOPT):
             return await self._cluster.merge(namespace, step.ref, body)
         live = await self._cluster.get(namespace, step.ref)
         if live is None or live["metadata"]["uid"] != uid:

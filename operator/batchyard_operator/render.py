@@ -117,16 +117,17 @@ def _service(selector: dict[str, str]) -> Object:
     return {"type": "ClusterIP", "selector": selector, "ports": ports}
 
 
+def owner(observed: Observed) -> Object:
+    model = {"name": observed.name, "uid": observed.model["metadata"]["uid"]}
+    return MODEL.header() | model | {"controller": True, "blockOwnerDeletion": True}
+
+
 def _owned(observed: Observed, ref: Ref, revision: str | None) -> Object:
-    model = observed.model["metadata"]
-    owner = {"name": model["name"], "uid": model["uid"]}
     return ref.kind.header() | {
         "metadata": {
             "name": ref.name,
-            "namespace": model["namespace"],
+            "namespace": observed.model["metadata"]["namespace"],
             "labels": names.labels(observed.name, revision),
-            "ownerReferences": [
-                MODEL.header() | owner | {"controller": True, "blockOwnerDeletion": True}
-            ],
+            "ownerReferences": [owner(observed)],
         }
     }

@@ -1,6 +1,6 @@
 """A model's status, from what is observed once the plan's writes are done."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import datetime
 
 from batchyard_api import HTTP_PORT
@@ -8,8 +8,10 @@ from batchyard_api.problems import Problem, count, report
 from batchyard_api.status import READY, Status
 from batchyard_operator import diagnosis, plan, pods, render
 from batchyard_operator.objects import (
+    DEPLOYMENT,
     MODEL_LABEL,
     Object,
+    Ref,
     condition,
     controller,
     is_leaving,
@@ -33,8 +35,11 @@ def invalid(problems: Sequence[Problem]) -> Finding:
     return Finding(Reason.INVALID_SPEC, report("The spec", problems))
 
 
-def judge(observed: Observed, target: Target, now: datetime) -> Finding:
-    """Ready means that `replicas` pods serve the spec, and that no other revision still answers."""
+def judge(observed: Observed, target: Target, removed: Collection[Ref], now: datetime) -> Finding:
+    """Ready means that `replicas` pods serve the spec, and that no other revision still answers.
+
+    `removed` holds the Deployments that have only just been deleted.
+    """
     for ref in filter(observed.is_foreign, plan.needs(observed, target)):
         item = observed.objects[ref]
         if is_leaving(item) or controller(item).get("name") == observed.name:
@@ -49,7 +54,8 @@ def judge(observed: Observed, target: Target, now: datetime) -> Finding:
         return diagnosis.of_revision(observed, revision)
     if not replicas:
         return Finding(Reason.SCALED_TO_ZERO, "spec.replicas is 0, so no pod answers requests.")
-    if any(revision_of(pod) != revision and _may_answer(pod, now) for pod in observed.pods):
+    others = [pod for pod in observed.pods if revision_of(pod) != revision]
+    if any(_is_draining(observed, pod, removed, now) for pod in others):
         return Finding(Reason.DRAINING, "Pods of an earlier revision are finishing their requests.")
     message = f"Revision {revision} serves from {count(replicas, 'pod')}."
     template = render.pod_template(observed, revision)
@@ -62,12 +68,15 @@ def judge(observed: Observed, target: Target, now: datetime) -> Finding:
     return Finding(Reason.SERVING, message)
 
 
-def _may_answer(pod: Object, now: datetime) -> bool:
-    # deletionTimestamp is the end of the grace period; a pod on a lost node lingers past it.
-    deadline = pod["metadata"].get("deletionTimestamp", "")
-    return bool(diagnosis.container_status(pod).get("started")) and (
-        timestamp(now) < deadline or (not deadline and not has_ended(pod))
-    )
+def _is_draining(observed: Observed, pod: Object, removed: Collection[Ref], now: datetime) -> bool:
+    if has_ended(pod) or not diagnosis.container_status(pod).get("started"):
+        return False
+    if is_leaving(pod):
+        # This is the end of the grace period; a pod on a lost node lingers past it.
+        return timestamp(now) < str(pod["metadata"]["deletionTimestamp"])
+    # A pod that only has the model's labels is not going to stop.
+    deployment = observed.ref(DEPLOYMENT, revision_of(pod) or "")
+    return deployment in removed or observed.own(deployment) is not None
 
 
 def compose(observed: Observed, target: Target | None, finding: Finding, now: datetime) -> Object:
@@ -96,7 +105,9 @@ def compose(observed: Observed, target: Target | None, finding: Finding, now: da
     status = {
         "observedGeneration": metadata["generation"],
         "url": address if observed.selected else None,
-        "replicas": sum(not is_leaving(pod) and not has_ended(pod) for pod in observed.pods),
+        "replicas": sum(
+            not has_ended(pod) for each in observed.revisions for pod in observed.pods_of(each)
+        ),
         "readyReplicas": observed.available(observed.selected) if observed.selected else 0,
         "selector": f"{MODEL_LABEL}={observed.name}",
         "servingRevision": serving,

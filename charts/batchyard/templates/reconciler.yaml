@@ -24,7 +24,7 @@ kind: ClusterRole
 metadata:
   {{- include "batchyard.metadata" $clusterWide | nindent 2 }}
 rules:
-  - {apiGroups: [batchyard.dev], resources: [inferencemodels], verbs: [list, watch]}
+  - {apiGroups: [batchyard.dev], resources: [inferencemodels], verbs: [get, list, watch]}
   - {apiGroups: [batchyard.dev], resources: [inferencemodels/status], verbs: [patch]}
   # Some clusters ask for this before they accept blockOwnerDeletion in an owner reference.
   - {apiGroups: [batchyard.dev], resources: [inferencemodels/finalizers], verbs: [update]}
