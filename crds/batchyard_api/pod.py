@@ -5,7 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from batchyard_api import GROUP
+from batchyard_api import GROUP, quantities
 from batchyard_api.fields import (
     OBJECT_NAME,
     ObjectName,
@@ -18,6 +18,7 @@ from batchyard_api.fields import (
     matching,
     one_of,
 )
+from batchyard_api.problems import show
 
 _NAME_PART = r"[A-Za-z0-9](?:[-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 _NAME_RULE = "at most 63 letters, digits, -, _ and ., starting and ending with a letter or digit"
@@ -36,10 +37,30 @@ def _key(key: str) -> None:
         )
 
 
+def _annotation_key(key: str) -> None:
+    # Kubernetes checks an annotation's key, unlike a label's, in lower case.
+    _key(key.lower())
+
+
 def _users_key(key: str) -> None:
     # Services select pods by batchyard's labels: whoever sets them takes a model's traffic.
-    if f".{key.partition('/')[0]}".endswith(f".{GROUP}") or key in _OWN_LABELS:
+    if f".{key.lower().partition('/')[0]}".endswith(f".{GROUP}") or key in _OWN_LABELS:
         raise Refusal("a key that batchyard and Kubernetes do not set", "use a key of your own")
+
+
+def _downward_field(path: str) -> None:
+    if not re.fullmatch(_DOWNWARD_FIELD, path):
+        raise Refusal("a field of the downward API", "use one such as metadata.name")
+    field, _, key = path.removesuffix("']").partition("['")
+    if key:
+        (_key if field == "metadata.labels" else _annotation_key)(key)
+
+
+def _room(size: str) -> None:
+    if quantities.amount(size) < 2**20:
+        bare = re.fullmatch(r"[0-9.]+", size)
+        fix = f"did you mean {show(size + 'Mi')}? A number with no unit is bytes"
+        raise Refusal("at least 1Mi", fix if bare else "write a size such as 512Mi or 2Gi")
 
 
 def _variable(name: str) -> None:
@@ -60,6 +81,9 @@ def _gpu_resource(name: str) -> None:
 
 Key = Annotated[str, accepted_by(_key)]
 UsersKey = Annotated[Key, accepted_by(_users_key)]
+AnnotationKey = Annotated[str, accepted_by(_annotation_key)]
+UsersAnnotationKey = Annotated[AnnotationKey, accepted_by(_users_key)]
+Room = Annotated[Size, accepted_by(_room)]
 LabelValue = Annotated[str, matching(f"({_NAME_PART})?", "a label's value", f"use {_NAME_RULE}")]
 
 
@@ -74,8 +98,8 @@ class Gpu(Section):
 
 class Amounts(Section):
     cpu: Quantity | None = Field(None, description="Cores, such as 2 or 500m.")
-    memory: Size | None = Field(None, description="Memory, such as 2Gi.")
-    ephemeral_storage: Size | None = Field(
+    memory: Room | None = Field(None, description="Memory, such as 2Gi.")
+    ephemeral_storage: Room | None = Field(
         None, alias="ephemeral-storage", description="Local disk, which holds downloaded models."
     )
 
@@ -97,10 +121,9 @@ class KeySelector(Section):
 
 
 class FieldSelector(Section):
-    field_path: Annotated[
-        str,
-        matching(_DOWNWARD_FIELD, "a field of the downward API", "use one such as metadata.name"),
-    ] = Field(description="The pod's field, such as metadata.name.")
+    field_path: Annotated[str, accepted_by(_downward_field)] = Field(
+        description="The pod's field, such as metadata.name."
+    )
     api_version: Annotated[str, one_of(["v1"])] = Field("v1", description="The pod's API version.")
 
 
@@ -160,7 +183,7 @@ class Reference(Section):
 
 class Pod(Section):
     labels: dict[UsersKey, LabelValue] = Field({}, description="Labels for the pods.")
-    annotations: dict[UsersKey, str] = Field({}, description="Annotations for the pods.")
+    annotations: dict[UsersAnnotationKey, str] = Field({}, description="Annotations for the pods.")
     env: list[EnvVar] = Field([], description="Environment variables for the server.")
     node_selector: dict[Key, LabelValue] = Field({}, description="Labels that a node must have.")
     tolerations: list[Toleration] = Field([], description="Taints that the pods tolerate.")

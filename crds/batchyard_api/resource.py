@@ -20,7 +20,7 @@ from batchyard_api.fields import (
     one_of,
 )
 from batchyard_api.locations import Location
-from batchyard_api.pod import Gpu, Key, LabelValue, Pod, Resources
+from batchyard_api.pod import AnnotationKey, Gpu, Key, LabelValue, Pod, Resources
 from batchyard_api.problems import FieldPath, did_you_mean, show
 from batchyard_api.source import Source
 from batchyard_api.steps import Called, Member, Step
@@ -178,7 +178,7 @@ class Metadata(Section):
     name: Annotated[str, accepted_by(_name)]
     namespace: ObjectName | None = None
     labels: dict[Key, LabelValue] = Field({})
-    annotations: dict[Key, str] = Field({})
+    annotations: dict[AnnotationKey, str] = Field({})
 
     @model_validator(mode="before")
     @classmethod

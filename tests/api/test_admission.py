@@ -53,6 +53,10 @@ def one_input(**fields):
     return {"inputs": [{**tensor("x"), **fields}]}
 
 
+def from_field(path):
+    return {"pod": {"env": [{"name": "A", "valueFrom": {"fieldRef": {"fieldPath": path}}}]}}
+
+
 def uri(text, **more):
     return {"source": {"uri": text, **more}}
 
@@ -142,6 +146,12 @@ REFUSED = [
     ({"resources": {"limits": {"nvidia.com/gpu": 1}}}, 'spec.resources.limits["nvidia.com/gpu"]', "spec.gpu"),
     ({"resources": {"limits": {"memory": "512m"}}}, "spec.resources.limits.memory", '"512Mi"'),
     ({"resources": {"requests": {"cpu": 2}, "limits": {"cpu": "500m"}}}, "spec.resources.requests.cpu", "500m"),
+    ({"resources": {"limits": {"memory": 512}}}, "spec.resources.limits.memory", 'did you mean "512Mi"'),
+    ({"resources": {"requests": {"ephemeral-storage": "2k"}}}, "spec.resources.requests.ephemeral-storage", "at least 1Mi"),
+    (from_field("metadata.labels['my team']"), "spec.pod.env[0].valueFrom.fieldRef.fieldPath", "example.com/team"),
+    (from_field("metadata.labels['Example.com/a']"), "spec.pod.env[0].valueFrom.fieldRef.fieldPath", "example.com/team"),
+    (from_field("metadata.annotations['a/b/c']"), "spec.pod.env[0].valueFrom.fieldRef.fieldPath", "example.com/team"),
+    ({"pod": {"annotations": {"Batchyard.dev/a": "b"}}}, 'spec.pod.annotations["Batchyard.dev/a"]', "your own"),
     ({"pod": {"hostNetwork": True}}, "spec.pod.hostNetwork", "remove it"),
     ({"pod": {"labels": {"batchyard.dev/model": "a"}}}, 'spec.pod.labels["batchyard.dev/model"]', "your own"),
     ({"pod": {"env": [{"name": "A", "value": 1}]}}, "spec.pod.env[0].value", 'quote it: "1"'),
@@ -172,6 +182,9 @@ def test_one_mistake_is_one_problem_with_its_fix(spec, field, words):
         manifest(outputs=[tensor("y", shape=[])], batching={"maxSize": 8, "merge": False}),
         manifest(batching={"maxSize": 8, "pad": None, "maxDelay": 0}),
         {**manifest(), "status": {"url": "x"}, "metadata": {"name": "m", "uid": "1"}},
+        {**manifest(), "metadata": {"name": "m", "annotations": {"Example.com/Owner": "a"}}},
+        manifest(pod={"annotations": {"Example.com/Owner": "a"}}),
+        manifest(**from_field("metadata.annotations['Example.com/Owner']")),
     ],
 )
 def test_a_right_manifest_is_admitted(good):
