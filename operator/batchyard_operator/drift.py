@@ -1,6 +1,7 @@
 """Whether an object is still what the operator made it, and how to put it back."""
 
 import copy
+import math
 
 from batchyard_api import quantities
 from batchyard_operator.objects import MANAGER, Object, dig
@@ -23,9 +24,9 @@ def holds(live: object, wanted: object, *, amounts: bool = False) -> bool:
 
 
 def _same_amount(one: str, other: str) -> bool:
-    """The API server respells quantities: 0.5 comes back as 500m."""
+    """The API server respells quantities: 0.5 comes back as 500m, and 0.0001 as 1m."""
     try:
-        return quantities.amount(one) == quantities.amount(other)
+        return len({math.ceil(quantities.amount(each) * 1000) for each in (one, other)}) == 1
     except ValueError:
         return False
 

@@ -98,6 +98,8 @@ def test_the_users_settings_are_passed_on_and_win_over_defaults():
             True,
         ),
         ({"resources": {"limits": {"cpu": "2"}}}, {"resources": {"limits": {"cpu": "1"}}}, False),
+        ({"resources": {"cpu": "1m"}}, {"resources": {"cpu": "0.0001"}}, True),
+        ({"resources": {"cpu": "1m"}}, {"resources": {"cpu": "0.0011"}}, False),
         ({"value": "500m"}, {"value": "0.5"}, False),
     ],
 )
