@@ -102,3 +102,22 @@ def test_values_reach_the_reconciler():
 def test_a_wrong_value_is_refused(value, words):
     with pytest.raises(ValueError, match=words):
         template(value)
+
+
+@needs_helm
+@pytest.mark.parametrize(
+    ("role", "writable"),
+    [
+        ("view", set()),
+        *((each, {"inferencemodels", "inferencemodels/scale"}) for each in ("edit", "admin")),
+    ],
+)
+def test_kubernetes_own_roles_cover_models(role, writable):
+    label = f"rbac.authorization.k8s.io/aggregate-to-{role}"
+    [rules] = [e["rules"] for e in template().values() if label in e["metadata"].get("labels", {})]
+
+    def allowed(verb: str) -> set[str]:
+        return {name for rule in rules if verb in rule["verbs"] for name in rule["resources"]}
+
+    assert "inferencemodels" in allowed("list")
+    assert allowed("patch") == writable
