@@ -2,6 +2,7 @@ PYTHON ?= python3
 ENGINE ?= $(if $(shell command -v docker),docker,podman)
 REPOSITORY ?= batchyard
 VERSION := $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' crds/batchyard_api/__init__.py)
+PLATFORM ?= linux/amd64
 HTTP_PORT ?= 8000
 BIN := .venv/bin
 
@@ -50,9 +51,10 @@ generate: install ## Write the CRD again from the resource's models
 	$(BIN)/python -c 'from batchyard_api import crd; print(crd.as_yaml(), end="")' > crds/inferencemodels.yaml
 	cp crds/inferencemodels.yaml charts/batchyard/files/
 
-image: ## Build the cpu and cuda images with Docker or Podman
-	$(ENGINE) build -f runtime/Dockerfile --target cpu -t $(REPOSITORY):$(VERSION) .
-	$(ENGINE) build -f runtime/Dockerfile --target cuda -t $(REPOSITORY):$(VERSION)-cuda .
+# ONNX Runtime has CUDA only on x86-64, so PLATFORM does not apply to the cuda image.
+image: ## Build the cpu and cuda images with Docker or Podman [PLATFORM=linux/arm64]
+	$(ENGINE) build --platform $(PLATFORM) -f runtime/Dockerfile --target cpu -t $(REPOSITORY):$(VERSION) .
+	$(ENGINE) build --platform linux/amd64 -f runtime/Dockerfile --target cuda -t $(REPOSITORY):$(VERSION)-cuda .
 
 e2e: install ## Test on a cluster that may be changed: make e2e CONTEXT=name [IMAGE=repository:tag]
 	$(if $(filter command line,$(origin CONTEXT)),,$(error name the cluster to test on: make e2e CONTEXT=name))
