@@ -339,4 +339,4 @@ def test_a_write_that_fails_is_reported_in_the_servers_words(world):
     with pytest.raises(ApiError):
         world.reconcile()
     assert world.status["conditions"][1]["type"] == "Reconciling"
-    assert f"create Deployment net-{world.selected}: HTTP 503" in world.ready["message"]
+    assert f"Deployment net-{world.status['targetRevision']}: HTTP 503" in world.ready["message"]
