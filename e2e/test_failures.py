@@ -29,7 +29,7 @@ FAILURES = {
     "no-config-map": ({"uri": "configmap://late"}, "SourceMissing", "Reconciling", "Map late"),
     "no-key": ({"pod": {"env": [FROM_KEY]}}, "ConfigMissing", "Reconciling", "key absent"),
     "no-secret": (
-        {"source": {"uri": "https://models.invalid/model.onnx", "secretName": "absent"}},
+        {"source": {"uri": "https://127.0.0.1/model.onnx", "secretName": "absent"}},
         "ConfigMissing",
         "Reconciling",
         'secret "absent" not found',

@@ -1,11 +1,12 @@
 """The model's objects stay as they should be, and nobody else's are touched."""
 
+import json
 import time
 
 import pytest
 
 from e2e.kube import eventually
-from e2e.models import ask, manifest, v1
+from e2e.models import adder, ask, config_map, manifest, v1
 
 CONTAINER = "/spec/template/spec/containers/0"
 # The object (with the revision's suffix, or without), and a JSON patch to it.
@@ -44,7 +45,7 @@ def revision(shared) -> str:
         "tolerations": [{"key": "a", "value": ""}, {"operator": "Exists"}],
         "imagePullSecrets": [{"name": "twice"}, {"name": "twice"}],
     }
-    resources = {"requests": {"cpu": 0.5, "memory": "1024Mi"}}
+    resources = {"requests": {"cpu": "0.0001", "memory": "1024Mi"}, "limits": {"cpu": 0.5}}
     shared.apply(manifest("idle", replicas=0, pod=pod, resources=resources, gpu={"count": 1}))
     return shared.wait_ready("idle")["targetRevision"]
 
@@ -113,3 +114,24 @@ def test_foreground_deletion_is_not_fought(kubectl):
     kubectl.wait_ready("adder")
     kubectl("delete", "im", "adder", "--cascade=foreground", "--timeout=60s")
     assert not kubectl.children("adder")
+
+
+def test_a_model_with_any_characters_serves_and_is_adopted_after_being_orphaned(kubectl):
+    text = "a \U0001f680 \x7f \x85 \x9f \u2028 \u2029 \ufeff \uffff <&> b"
+    pod = {"annotations": {"Example.com/Note": text}, "env": [{"name": "NOTE", "value": text}]}
+    model = manifest("adder", "configmap://noted", pod=pod)
+    source = config_map("noted", adder(1)) | {"data": {"note.txt": text}}
+    for each in (source, model):
+        kubectl("create", "-f", "-", stdin=json.dumps(each))
+    revision = kubectl.wait_ready("adder")["servingRevision"]
+    assert kubectl.get(f"configmap/adder-{revision}-source-0")["data"] == source["data"]
+    assert kubectl.pods("adder")[0]["metadata"]["annotations"]["Example.com/Note"] == text
+
+    pods = kubectl.pod_runs("adder")
+    kubectl("delete", "im", "adder", "--cascade=orphan")
+    kubectl("create", "-f", "-", stdin=json.dumps(model))
+    kubectl.wait_ready("adder")
+    assert kubectl.pod_runs("adder") == pods
+    assert "Repaired" not in kubectl.events("adder")
+    kubectl("delete", "im", "adder")
+    eventually(lambda: all(name.startswith("pod/") for name in kubectl.children("adder")))
