@@ -71,7 +71,8 @@ class Reconciler:
         for kind in WATCHED:
             items, version = [], 0
             async for page in self._cluster.pages(kind, "" if kind == MODEL else MODEL_LABEL):
-                items += [slim(kind, item) for item in page["items"]]
+                # An empty list of metadata has null for its items.
+                items += [slim(kind, item) for item in page["items"] or []]
                 version = version_of(page)
             self._store.replace(kind, items, version)
         for key in {*self._store.models(), *self._sources}:

@@ -134,7 +134,8 @@ class FakeApi:
         items = [e for e in self.all(kind) if not label or dig(e, "metadata", "labels", label)]
         more = {"continue": str(start + 2)} if items[start + 2 :] else {}
         metadata = {"resourceVersion": str(self.version)} | more
-        return {"metadata": metadata, "items": items[start : start + 2]}
+        nothing = None if kind == CONFIG_MAP else []
+        return {"metadata": metadata, "items": items[start : start + 2] or nothing}
 
     def _write(self, method, kind, name, body, *, creates: bool) -> dict | int:
         old = self.items.get((kind, name))
