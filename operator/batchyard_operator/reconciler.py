@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Callable
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from http import HTTPStatus
 
 from batchyard_api import admission
@@ -12,6 +12,7 @@ from batchyard_operator import diagnosis, drift, plan, pods, status
 from batchyard_operator.cluster import ApiError, Cluster
 from batchyard_operator.objects import (
     CONFIG_MAP,
+    DEPLOYMENT,
     EVENT,
     MANAGER,
     MODEL,
@@ -36,6 +37,8 @@ log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LOOKS = 5.0
 _LONGEST_EVENT = 1024
+# For the garbage collector to get from a deleted Deployment to its pods.
+_TIME_TO_COLLECT = timedelta(seconds=30)
 
 
 class Reconciler:
@@ -50,6 +53,8 @@ class Reconciler:
         self._store = Store()
         self._sources: dict[ModelKey, list[str]] = {}
         """The names of the ConfigMaps that a model is made from. Their contents are not kept."""
+        self._removed: dict[tuple[str, Ref], datetime] = {}
+        """When Deployments were deleted. Nothing else tells their pods from stray ones."""
 
     def notice(self, kind: Kind, item: Object, *, gone: bool = False) -> None:
         """Take in an event from a watch, or the reply to a write, which may come first."""
@@ -66,7 +71,8 @@ class Reconciler:
         for kind in WATCHED:
             items, version = [], 0
             async for page in self._cluster.pages(kind, "" if kind == MODEL else MODEL_LABEL):
-                items += [slim(kind, item) for item in page["items"]]
+                # An empty list of metadata has null for its items.
+                items += [slim(kind, item) for item in page["items"] or []]
                 version = version_of(page)
             self._store.replace(kind, items, version)
         for key in {*self._store.models(), *self._sources}:
@@ -79,27 +85,34 @@ class Reconciler:
         if observed is None or is_leaving(observed.model):
             self._sources.pop(key, None)
             return None
-        goal = await self._goal(key, observed.model)
+        verdict = admission.check(observed.model, in_cluster=True)
+        goal = await self._goal(key, verdict)
+        lacks_source = isinstance(goal, Finding) and goal.reason is Reason.SOURCE_MISSING
+        awaited = verdict.model if lacks_source else None
         target = goal if isinstance(goal, Target) else None
         observed = await self._look_up(key, observed, target)
 
         failure: OSError | None = None
-        refusal: Finding | None = None
-        for step in plan.steps(observed, target, self._settings):
+        setback: Finding | None = None
+        steps = plan.steps(observed, target, self._settings, awaited)
+        if any(step.verb is Verb.ADOPT for step in steps) and not await self._stays(key, observed):
+            return None
+        for step in steps:
             try:
                 observed = await self._take(key, step, observed)
             except OSError as error:
                 if isinstance(error, ApiError) and "NamespaceTerminating" in error.causes:
                     return None
-                failure = error
-                if isinstance(error, ApiError) and error.is_refusal:
-                    message = f"Could not {step.verb.value} {step.ref}: {printable(str(error))}"
-                    refusal = Finding(Reason.WRITE_REFUSED, message)
+                failure, setback = error, _setback(step, error)
                 break
 
         now = self._clock()
-        finding = refusal or (
-            status.judge(observed, goal, now) if isinstance(goal, Target) else goal
+        self._removed = {
+            place: at for place, at in self._removed.items() if now - at < _TIME_TO_COLLECT
+        }
+        removed = {ref for namespace, ref in self._removed if namespace == key.namespace}
+        finding = setback or (
+            status.judge(observed, goal, removed, now) if isinstance(goal, Target) else goal
         )
         await self._report(key, observed.model, status.compose(observed, target, finding, now))
         if failure:
@@ -107,10 +120,9 @@ class Reconciler:
         blocked = any(map(observed.is_foreign, plan.needs(observed, target)))
         return _SECONDS_BETWEEN_LOOKS if blocked or finding.reason is Reason.DRAINING else None
 
-    async def _goal(self, key: ModelKey, stored: Object) -> Target | Finding:
+    async def _goal(self, key: ModelKey, verdict: admission.Verdict) -> Target | Finding:
         """The revision that the spec asks for, or why there is none."""
         self._sources.pop(key, None)
-        verdict = admission.check(stored, in_cluster=True)
         if verdict.model is None:
             return status.invalid(verdict.problems)
         if verdict.model.spec.members:
@@ -125,6 +137,16 @@ class Reconciler:
                 return diagnosis.missing_source(CONFIG_MAP.name, name)
             sources[name] = source
         return Target.of(verdict.model, sources)
+
+    async def _stays(self, key: ModelKey, observed: Observed) -> bool:
+        """Whether the model is not being deleted, by the API server's word.
+
+        News of an orphan can come before news of the deletion that orphaned it. To adopt it then
+        would have it collected.
+        """
+        model = await self._cluster.get(key.namespace, Ref(MODEL, key.name))
+        uid = observed.model["metadata"]["uid"]
+        return model is not None and model["metadata"]["uid"] == uid and not is_leaving(model)
 
     async def _look_up(self, key: ModelKey, observed: Observed, target: Target | None) -> Observed:
         """Add what has a name that the model needs but lacks the label that watches go by."""
@@ -141,6 +163,8 @@ class Reconciler:
         if before and step.verb is Verb.DELETE:
             await self._cluster.delete(key.namespace, step.ref, before["metadata"]["uid"])
             self.notice(step.ref.kind, before, gone=True)
+            if step.ref.kind == DEPLOYMENT:
+                self._removed[key.namespace, step.ref] = self._clock()
         else:
             objects[step.ref] = after = await self._write(key.namespace, step, before)
             self.notice(step.ref.kind, after)
@@ -160,7 +184,7 @@ class Reconciler:
         body = step.body | {"metadata": step.body["metadata"] | {"uid": uid}}
         if step.verb is Verb.APPLY:
             return await self._cluster.apply(namespace, step.ref, body, force=True)
-        if step.verb is Verb.RELABEL:
+        if step.verb in (Verb.RELABEL, Verb.ADOPT):
             return await self._cluster.merge(namespace, step.ref, body)
         live = await self._cluster.get(namespace, step.ref)
         if live is None or live["metadata"]["uid"] != uid:
@@ -196,3 +220,14 @@ class Reconciler:
             await self._cluster.create(key.namespace, EVENT, body)
         except OSError as error:
             log.warning("%s: an Event was lost: %s", key, error)
+
+
+def _setback(step: Step, error: OSError) -> Finding | None:
+    """What status says of a write that failed."""
+    # These only mean that the plan was made from old news.
+    if isinstance(error, ApiError) and error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
+        return None
+    message = f"Could not {step.verb.value} {step.ref}: {printable(str(error)).rstrip('.')}."
+    if isinstance(error, ApiError) and error.is_refusal:
+        return Finding(Reason.WRITE_REFUSED, message)
+    return Finding(Reason.WRITE_FAILED, f"{message} It is tried again.")

@@ -35,7 +35,7 @@ def refs(observed: Observed, revision: str, target: Target | None) -> list[Ref]:
 
 
 def revision_objects(
-    observed: Observed, revision: str, target: Target | None, settings: Settings
+    observed: Observed, revision: str, target: Target | None, settings: Settings, replicas: int
 ) -> dict[Ref, Object]:
     """The revision must either exist or be the target.
 
@@ -44,7 +44,7 @@ def revision_objects(
     that is immutable, and because the right to write ConfigMaps must not be enough to shape pods.
     """
     target = target if target and target.revision == revision else None
-    config = dig(observed.own(observed.ref(RECORD, revision)), "data", "config")
+    config = recorded_config(observed, revision)
     template = pod_template(observed, revision)
     if target:
         config = config or json.dumps(revisions.config(target.model), indent=1)
@@ -59,7 +59,7 @@ def revision_objects(
         observed.ref(SERVICE, revision): {"spec": _service(selector) | {"clusterIP": "None"}},
         observed.ref(DEPLOYMENT, revision): {
             "spec": {
-                "replicas": observed.replicas,
+                "replicas": replicas,
                 "selector": {"matchLabels": selector},
                 "minReadySeconds": _MIN_READY_SECONDS,
                 "revisionHistoryLimit": 1,
@@ -92,6 +92,11 @@ def model_service(observed: Observed, revision: str) -> Object:
     return _owned(observed, observed.service, None) | {"spec": spec}
 
 
+def recorded_config(observed: Observed, revision: str) -> str | None:
+    config: str | None = dig(observed.own(observed.ref(RECORD, revision)), "data", "config")
+    return config
+
+
 def pod_template(observed: Observed, revision: str) -> Object | None:
     """The template that an existing revision started with."""
     if record := observed.own(observed.ref(RECORD, revision)):
@@ -112,16 +117,17 @@ def _service(selector: dict[str, str]) -> Object:
     return {"type": "ClusterIP", "selector": selector, "ports": ports}
 
 
+def owner(observed: Observed) -> Object:
+    model = {"name": observed.name, "uid": observed.model["metadata"]["uid"]}
+    return MODEL.header() | model | {"controller": True, "blockOwnerDeletion": True}
+
+
 def _owned(observed: Observed, ref: Ref, revision: str | None) -> Object:
-    model = observed.model["metadata"]
-    owner = {"name": model["name"], "uid": model["uid"]}
     return ref.kind.header() | {
         "metadata": {
             "name": ref.name,
-            "namespace": model["namespace"],
+            "namespace": observed.model["metadata"]["namespace"],
             "labels": names.labels(observed.name, revision),
-            "ownerReferences": [
-                MODEL.header() | owner | {"controller": True, "blockOwnerDeletion": True}
-            ],
+            "ownerReferences": [owner(observed)],
         }
     }

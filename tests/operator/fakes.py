@@ -1,6 +1,7 @@
 """An API server in memory, behind the operator's one seam for I/O, and a model living in it."""
 
 import asyncio
+import contextlib
 import copy
 import json
 from collections import deque
@@ -57,6 +58,11 @@ def merged(old, patch):
     return {key: value for key, value in both.items() if value is not None}
 
 
+async def chunks(*pieces: bytes):
+    for piece in pieces:
+        yield piece
+
+
 class FakeApi:
     """One namespace. `intercept` sees each of the operator's writes, and may fail it."""
 
@@ -99,8 +105,14 @@ class FakeApi:
         last = {"metadata": {"resourceVersion": str(self.version)}}
         self.news.append((kind, merged(self.items.pop((kind, name)), last), True))
 
-    async def send(self, method, path, query, body, content_type) -> tuple[int, bytes]:
+    @contextlib.asynccontextmanager
+    async def send(self, method, path, query, body, headers):
         await asyncio.sleep(0)
+        body = json.loads(body) if isinstance(body, bytes) else body
+        status, data = self._answer(method, path, query, body, headers["Content-Type"])
+        yield status, chunks(data)
+
+    def _answer(self, method, path, query, body, content_type) -> tuple[int, bytes]:
         parts = path.split("/")
         at = next(index for index, part in enumerate(parts) if part in KINDS)
         kind, name = KINDS[parts[at]], "".join(parts[at + 1 : at + 2])
@@ -122,7 +134,8 @@ class FakeApi:
         items = [e for e in self.all(kind) if not label or dig(e, "metadata", "labels", label)]
         more = {"continue": str(start + 2)} if items[start + 2 :] else {}
         metadata = {"resourceVersion": str(self.version)} | more
-        return {"metadata": metadata, "items": items[start : start + 2]}
+        nothing = None if kind == CONFIG_MAP else []
+        return {"metadata": metadata, "items": items[start : start + 2] or nothing}
 
     def _write(self, method, kind, name, body, *, creates: bool) -> dict | int:
         old = self.items.get((kind, name))
@@ -213,6 +226,13 @@ class World:
     @property
     def revisions(self) -> set[str]:
         return {each["metadata"]["labels"][REVISION_LABEL] for each in self.api.all(DEPLOYMENT)}
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {
+            each["metadata"]["labels"][REVISION_LABEL]: each["spec"]["replicas"]
+            for each in self.api.all(DEPLOYMENT)
+        }
 
     @property
     def event_reasons(self) -> list[str]:

@@ -211,7 +211,9 @@ def test_a_working_revision_is_kept_when_both_service_and_status_are_lost(servin
     assert serving.selected == old
 
 
-@pytest.mark.parametrize(("code", "reason"), [(403, "WriteRefused"), (500, "Starting")])
+@pytest.mark.parametrize(
+    ("code", "reason"), [(403, "WriteRefused"), (500, "WriteFailed"), (409, "Starting")]
+)
 def test_the_old_revision_stays_if_the_service_cannot_be_moved(serving, code, reason):
     old = serving.selected
     serving.apply(version=2)
@@ -260,3 +262,81 @@ def test_a_model_that_needs_others_says_that_it_gets_no_pods(world):
     world.settle()
     assert world.ready["reason"] == "Unsupported"
     assert "targetRevision" not in world.status
+
+
+@pytest.mark.parametrize("uri", ["pvc://models/b.onnx", "configmap://late"])
+def test_the_outgoing_revision_shrinks_but_leaves_free_gpus_to_its_successor(serving, uri):
+    old = serving.selected
+    for replicas, size in [(4, 2), (1, 1)]:
+        serving.apply(uri, replicas=replicas)
+        serving.settle(lambda _: None)
+        assert serving.sizes[old] == size
+
+
+def test_the_outgoing_revision_grows_while_its_successor_is_stalled(serving):
+    old = serving.selected
+    crashed = {"containerStatuses": [{"name": "model", "state": {"terminated": {"exitCode": 9}}}]}
+    serving.apply(version=2, replicas=4)
+    serving.settle(lambda pod: READY_POD if old in pod else crashed)
+    assert serving.sizes[old] == 4
+    serving.apply(version=3, replicas=6)
+    serving.settle(lambda _: None)
+    assert serving.sizes[old] == 4
+
+
+def test_a_model_that_has_only_lost_its_config_map_still_grows(world):
+    world.source("one")
+    world.apply("configmap://files")
+    world.settle()
+    world.api.remove(CONFIG_MAP, "files")
+    world.apply("configmap://files", replicas=3)
+    world.settle()
+    assert (world.ready["reason"], world.status["readyReplicas"]) == ("SourceMissing", 3)
+
+
+def test_scaling_the_outgoing_deployment_by_hand_is_undone(serving):
+    old = serving.selected
+    serving.apply(version=2, replicas=2)
+    patch = {"metadata": edited_by("kubectl", {"f:replicas": {}}), "spec": {"replicas": 0}}
+    serving.api.patch(DEPLOYMENT, f"net-{old}", patch)
+    serving.reconcile()
+    assert serving.sizes[old] == 2
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"cpu_image": "typo:1"}, {"image_pull_secrets": ["typo"]}], ids=["image", "secret"]
+)
+def test_a_revision_that_never_served_follows_the_charts_values(serving, wrong):
+    old = serving.api.all(DEPLOYMENT)[0]
+    serving.restart(SETTINGS.model_copy(update=wrong))
+    serving.apply(version=2, replicas=2)
+    serving.settle(lambda _: None)
+    assert "typo" in str(serving.api.items)
+    serving.restart(SETTINGS)
+    serving.settle(lambda _: None)
+    assert "typo" not in str(serving.api.items)
+    assert len(serving.revisions) == 2
+    assert old in serving.api.all(DEPLOYMENT)
+    assert serving.event_reasons == ["RevisionCreated", "RevisionRestarted", "RevisionCreated"]
+
+
+def test_an_upgrade_spares_a_revision_in_an_outage_and_one_with_a_ready_pod(serving):
+    old = serving.selected
+    serving.apply(version=2, replicas=2)
+    serving.settle(lambda pod: READY_POD if pod.endswith("-0") else None)
+    serving.restart(NEWER)
+    serving.reconcile()
+    assert [image(each) for each in serving.api.all(DEPLOYMENT)] == ["batchyard:1"] * 2
+    serving.apply(replicas=2)
+    serving.settle(lambda _: {"phase": "Pending"})
+    assert serving.selected == old
+    assert [image(each) for each in serving.api.all(DEPLOYMENT)] == ["batchyard:1"]
+
+
+def test_a_write_that_fails_is_reported_in_the_servers_words(world):
+    world.apply()
+    world.api.intercept = lambda _, kind, name: 503 if kind == DEPLOYMENT else None
+    with pytest.raises(ApiError):
+        world.reconcile()
+    assert world.status["conditions"][1]["type"] == "Reconciling"
+    assert f"Deployment net-{world.status['targetRevision']}: HTTP 503" in world.ready["message"]
