@@ -28,15 +28,15 @@ def on_generator_core() -> Iterator[None]:
     yield from _pinned(_CORES[0])
 
 
-def cpu_seconds(session: int) -> float:
-    """User and system time of all the processes in a session, workers included."""
-    ticks = sum(int(stat[11]) + int(stat[12]) for _, stat in _processes(session))
+def cpu_seconds(root: int) -> float:
+    """User and system time of a process and its workers."""
+    ticks = sum(int(stat[11]) + int(stat[12]) for _, stat in _processes(root))
     return ticks / os.sysconf("SC_CLK_TCK")
 
 
-def resident_mib(session: int, *, peak: bool = False) -> float:
+def resident_mib(root: int, *, peak: bool = False) -> float:
     key = "VmHWM" if peak else "VmRSS"
-    sizes = (_field(folder / "status", key) for folder, _ in _processes(session))
+    sizes = (_field(folder / "status", key) for folder, _ in _processes(root))
     return sum(int(size.removesuffix(" kB")) for size in sizes if size) / 1024
 
 
@@ -54,13 +54,17 @@ def _pinned(core: int) -> Iterator[None]:
         os.sched_setaffinity(0, before)
 
 
-def _processes(session: int) -> Iterator[tuple[Path, list[str]]]:
-    """Each process's folder in /proc, and the fields of its `stat` after the command's name."""
+def _processes(root: int) -> Iterator[tuple[Path, list[str]]]:
+    """`root` and its descendants: each one's folder, and its `stat` after the command's name."""
+    found = {}
     for folder in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):  # It ended while we were looking.
             stat = (folder / "stat").read_text(errors="replace").rpartition(")")[2].split()
-            if int(stat[3]) == session:
-                yield folder, stat
+            found[int(folder.name)] = folder, stat
+    level = {root} & found.keys()
+    while level:
+        yield from map(found.__getitem__, level)
+        level = {pid for pid, (_, stat) in found.items() if int(stat[1]) in level}
 
 
 def _field(path: Path, key: str) -> str | None:

@@ -1,5 +1,6 @@
 """The body of an HTTP inference request and of its reply: JSON, then any binary tensors."""
 
+import functools
 import math
 from codecs import BOM_UTF8
 from dataclasses import dataclass, field
@@ -243,18 +244,17 @@ def write(plan: Plan, request_id: str | None, arrays: list[Array]) -> tuple[byte
 
 def _describe(plan: Plan, arrays: list[Array]) -> tuple[bytes, list[Buffer]]:
     entries, raw = [], []
-    for (wanted, binary), array in zip(plan.wanted, arrays, strict=True):
-        if wanted.classes:
-            array = wanted.best_classes(array)
-        entry: dict[str, object] = {
-            "name": wanted.name,
-            "datatype": wanted.datatype,
-            "shape": array.shape,
-        }
+    for index, (wanted, binary) in enumerate(plan.wanted):
+        array = wanted.best_classes(arrays[index]) if wanted.classes else arrays[index]
         if binary:
             raw.append(tensors.to_raw(array))
-            entry["parameters"] = {"binary_data_size": len(raw[-1])}
+            rest = b'"parameters":{"binary_data_size":%d}' % len(raw[-1])
         else:
-            entry["data"] = Raw(json_tensors.encode(array, wanted.name))
-        entries.append(entry)
-    return b',"outputs":%b}' % msgspec.json.encode(entries), raw
+            rest = b'"data":' + json_tensors.encode(array, wanted.name)
+        entries.append(b"%b,%b}" % (_opening(wanted.name, wanted.datatype, array.shape), rest))
+    return b',"outputs":[%b]}' % b",".join(entries), raw
+
+
+@functools.lru_cache(maxsize=2048)
+def _opening(name: str, datatype: str, shape: shapes.Sizes) -> bytes:
+    return msgspec.json.encode({"name": name, "datatype": datatype, "shape": shape})[:-1]

@@ -36,7 +36,8 @@ def set_aside_long_arrays(text: bytes) -> tuple[bytes, dict[bytes, bytes]]:
 
 
 def check_depth(text: bytes, deepest: int) -> None:
-    if text.count(b"[") + text.count(b"{") > deepest:
+    # Where brackets are few, removing them counts them several times faster than `count` does.
+    if len(text) - len(text.replace(b"[", b"").replace(b"{", b"")) > deepest:
         bare = text.replace(b"\\\\", b"").replace(b'\\"', b"")
         steps = np.frombuffer(bare.translate(_DEPTH_STEPS, _ALL_BUT_STRUCTURE), np.int8)
         in_string = np.logical_xor.accumulate(steps == 0)
