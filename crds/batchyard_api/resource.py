@@ -158,6 +158,11 @@ class Spec(Section):
         return self.gpu.count if self.gpu else 0
 
     @property
+    def max_rows(self) -> int:
+        """The most rows in one run. A request to a model without batching counts as one."""
+        return self.batching.max_size if self.batching else 1
+
+    @property
     def instance_count(self) -> int:
         return self.instances or (_ENSEMBLE_RUNS if self.steps else self.gpu_count or 1)
 

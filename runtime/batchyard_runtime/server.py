@@ -119,9 +119,8 @@ class Server:
         deadline = loop.time() + self._settings.exit_timeout
         if self._controller:
             await self._controller.stop()
-        schedulers = [model.scheduler for model in self.catalog.models if model.loaded]
-        # A large request may still be on its way to a scheduler.
-        while self._http.busy or not all(each.idle for each in schedulers):
+        loaded = [model for model in self.catalog.models if model.loaded]
+        while not all(model.idle for model in loaded):
             if loop.time() >= deadline:
                 break
             await asyncio.sleep(0.01)

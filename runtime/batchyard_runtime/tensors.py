@@ -31,7 +31,8 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _LENGTH = struct.Struct("<I")
-_WORTH_NOT_COPYING = 16384
+WORTH_NOT_COPYING = 16384
+"""Below this many bytes, a copy costs less than a view or a separate write."""
 
 
 def join(parts: Sequence[Data], dtype: np.dtype[Any]) -> Array:
@@ -56,7 +57,7 @@ def size_of(array: Array) -> int:
 def to_raw(array: Array) -> Buffer:
     if array.dtype.hasobject:
         return b"".join([_LENGTH.pack(len(element)) + element for element in array.flat])
-    if array.nbytes < _WORTH_NOT_COPYING:
+    if array.nbytes < WORTH_NOT_COPYING:
         return array.tobytes()
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from h2.settings import SettingCodes
 
-from batchyard_runtime.transports import http2_call, http2_connection, http2_server
+from batchyard_runtime.transports import http2_call, http2_connection, listener
 from tests.runtime.test_grpc_transports import ONE, number, stub_of, values_run, vector
 from tests.support import graphs
 from tests.support.http2 import Peer, framed
@@ -21,7 +21,7 @@ UNAVAILABLE = 14
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(http2_server, "_SWEEP_SECONDS", 0.01)
+    monkeypatch.setattr(listener, "SWEEP_SECONDS", 0.01)
     monkeypatch.setattr(http2_connection, "_SWEEPS_UNTIL_PING", 10)
     monkeypatch.setattr(http2_connection, "_SWEEPS_AFTER_PING", 150)
 

@@ -99,6 +99,6 @@ def _warm_up(spec: Spec) -> Iterator[Problem]:
             if each.random and each.file:
                 yield Problem((*path, place), "both random and file", "one of them", "remove one")
         rows = sample.requests * lengths.get(BATCH, 1)
-        if rows > (most := spec.batching.max_size if spec.batching else 1):
-            expected = f"at most {most}, as in any batch"
+        if rows > spec.max_rows:
+            expected = f"at most {spec.max_rows}, as in any batch"
             yield Problem((*path[:-1], "requests"), count(rows, "row"), expected, "send fewer")

@@ -9,6 +9,9 @@ from batchyard_api.quantities import spell_bytes
 from batchyard_runtime.errors import BadRequestError, TooLargeError, UnknownEncodingError
 from batchyard_runtime.tensors import Buffer
 
+SLOW_BYTES = 4096
+"""Decompressing this much can take milliseconds, so transports leave it to a thread."""
+
 _WINDOWS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 _ACCEPTED = re.compile(r"\s*(gzip|deflate|identity)\s*(?:;\s*q=([01](?:\.\d*)?))?\s*")
 _MOST_MEMBERS = 64

@@ -18,11 +18,10 @@ from batchyard_runtime.model import Model
 from batchyard_runtime.protocol import grpc_wire, outputs, parameters
 from batchyard_runtime.protocol.grpc_replies import PACKED_AS_RAW, TYPED_FIELDS, Writer
 from batchyard_runtime.scheduling.request import Call, Parameters
-from batchyard_runtime.tensors import Data
+from batchyard_runtime.tensors import WORTH_NOT_COPYING, Data
 
 _LONGEST_REMEMBERED = 4096
 _MOST_STENCILS_OF_A_SIZE = 8
-_WORTH_NOT_COPYING = 16384
 _ID, _INPUTS, _RAW_INPUTS, _CONTENTS = 3, 5, 7, 5
 
 
@@ -63,7 +62,7 @@ class Reader:
         for stencil in self._stencils.get(len(data), ()):
             if known := self._by_stencil.get((stencil, stencil.unpack(data))):
                 plan, id_place, places = known
-                view = data if len(data) < _WORTH_NOT_COPYING else memoryview(data)
+                view = data if len(data) < WORTH_NOT_COPYING else memoryview(data)
                 values = []
                 for place in places:
                     values.append(view[place])

@@ -19,12 +19,11 @@ from batchyard_runtime.model import Model
 from batchyard_runtime.protocol import json_tensors, json_text, outputs, parameters
 from batchyard_runtime.protocol.outputs import Wanted
 from batchyard_runtime.scheduling.request import Call, Parameters
-from batchyard_runtime.tensors import DTYPES, Array, Buffer, Data
+from batchyard_runtime.tensors import DTYPES, WORTH_NOT_COPYING, Array, Buffer, Data
 
 LENGTH_HEADER = "Inference-Header-Content-Length"
 _LONGEST_REMEMBERED = 4096
 _MOST_REPLY_SHAPES = 16
-_WORTH_NOT_COPYING = 16384
 _EXAMPLE = '{"inputs": [{"name": ..., "datatype": ..., "shape": [...], "data": [...]}]}'
 
 
@@ -105,7 +104,7 @@ class Reader:
                 f"the inputs' binary_data_size add up to {plan.binary_size} bytes, but "
                 f"{len(body) - split} follow the JSON, whose length is given by {LENGTH_HEADER}"
             )
-        view = body if plan.binary_size < _WORTH_NOT_COPYING else memoryview(body)
+        view = body if plan.binary_size < WORTH_NOT_COPYING else memoryview(body)
         data: list[Data] = []
         for slot, start, stop in plan.parts:
             if plan.only_slices:

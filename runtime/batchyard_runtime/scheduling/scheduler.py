@@ -39,7 +39,7 @@ class Scheduler:
         self, spec: Spec, instances: Instances, queue: Queue, statistics: Statistics
     ) -> None:
         self._instances, self._queue, self._statistics = instances, queue, statistics
-        self._max_rows = spec.batching.max_size if spec.batching else 1
+        self._max_rows = spec.max_rows
         self._ordering = Ordering() if spec.batching and spec.batching.preserve_order else None
         self._loop, self._turns = asyncio.get_running_loop(), turns.of_running_loop()
         self._overflow = deque[Request]()

@@ -12,7 +12,7 @@ from batchyard_runtime.errors import (
     UnsupportedError,
     for_caller,
 )
-from batchyard_runtime.protocol import grpc_calls, grpc_service
+from batchyard_runtime.protocol import compression, grpc_calls, grpc_service
 from batchyard_runtime.protocol.grpc_calls import Result
 from batchyard_runtime.protocol.grpc_service import Streaming, Unary
 from batchyard_runtime.transports.grpc_heads import Head
@@ -27,8 +27,6 @@ _CROWDED_BYTES = 64 * 2**20
 _MOST_BUFFERED_BYTES = 256 * 2**20
 # A stream with this much of its replies unsent is not read.
 _MOST_UNSENT_BYTES = 2**20
-# Decompressing this much takes milliseconds, so a thread does it.
-_SLOW_COMPRESSED_BYTES = 4096
 
 
 class Link(Protocol):
@@ -174,7 +172,7 @@ class Call:
             message = messages.take()
             if not messages.compressed:
                 self._deliver(message)
-            elif len(message) < _SLOW_COMPRESSED_BYTES:
+            elif len(message) < compression.SLOW_BYTES:
                 self._deliver(messages.decompress(message))
             else:
                 self._decompressing = True

@@ -15,6 +15,7 @@ from ngh2 import DataReceived, ErrorCode, NGH2Error, RequestReceived, Setting, S
 from batchyard_runtime.errors import ServingError, UnavailableError
 from batchyard_runtime.protocol.grpc_calls import DeadlineError
 from batchyard_runtime.protocol.grpc_service import LONGEST_HEADERS, Service
+from batchyard_runtime.tensors import WORTH_NOT_COPYING
 from batchyard_runtime.transports import grpc_heads
 from batchyard_runtime.transports.grpc_heads import OK, REPLY, Head, Headers
 from batchyard_runtime.transports.grpc_messages import PREFIX
@@ -26,7 +27,6 @@ _CONNECTIONS_WINDOW = 2**31 - 1
 # With this much of its replies unsent, a connection's further requests wait.
 _MOST_UNSENT_BYTES = 64 * 2**20
 _CONGESTED_BYTES = 2**20
-_WORTH_NOT_COPYING = 16384
 
 # These count sweeps, which come once a second.
 _HALF_SENT_SWEEPS = 60
@@ -133,7 +133,7 @@ class Connection(asyncio.Protocol):
         try:
             if first:
                 h2.send_response(stream, REPLY)
-            if len(message) < _WORTH_NOT_COPYING:
+            if len(message) < WORTH_NOT_COPYING:
                 h2.send_data(stream, PREFIX.pack(0, len(message)) + message)
             else:
                 h2.send_data(stream, PREFIX.pack(0, len(message)))

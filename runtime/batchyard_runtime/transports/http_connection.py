@@ -15,17 +15,15 @@ from batchyard_runtime.protocol.http_infer import Plan, Reader
 from batchyard_runtime.protocol.http_routes import Reply, Table
 from batchyard_runtime.scheduling.request import Request
 from batchyard_runtime.settings import Settings
-from batchyard_runtime.tensors import Array, Buffer, Data
+from batchyard_runtime.tensors import WORTH_NOT_COPYING, Array, Buffer, Data
 from batchyard_runtime.transports import http_heads
 from batchyard_runtime.transports.http_heads import CLOSE, Head, Message
 
 LONGEST_HEAD = 65536
 _LONGEST_REMEMBERED_HEAD = 4096
-# Reading or writing this much JSON or compressed data takes milliseconds, so a thread does it.
+# Reading or writing this much JSON takes milliseconds, so a thread does it.
 _SLOW_JSON_BYTES = 2**20
-_SLOW_COMPRESSED_BYTES = 4096
 _SLOW_VALUES = 16384
-_WORTH_NOT_COPYING = 16384
 _LINGER_SECONDS = 10
 
 _JSON_REPLY = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n%b\r\n%b"
@@ -204,7 +202,7 @@ class Connection(asyncio.Protocol):
         try:
             only_sliced = head.json_length and not head.encoding and not self._model.takes_strings
             size = head.json_length or 0 if only_sliced else len(body)
-            if size < (_SLOW_COMPRESSED_BYTES if head.encoding else _SLOW_JSON_BYTES):
+            if size < (compression.SLOW_BYTES if head.encoding else _SLOW_JSON_BYTES):
                 self._submit(self._decode(body))
             else:
                 self._decode_in_thread(body)
@@ -275,7 +273,7 @@ class Connection(asyncio.Protocol):
             return [_JSON_REPLY % (len(text), headers, text)], connection is CLOSE
         length = len(text) + sum(map(len, raw))
         raw.insert(0, _BINARY_REPLY % (json_length, length, headers, text))
-        return [b"".join(raw)] if length < _WORTH_NOT_COPYING else raw, connection is CLOSE
+        return [b"".join(raw)] if length < WORTH_NOT_COPYING else raw, connection is CLOSE
 
     def _reply(self, reply: Reply) -> None:
         connection = CLOSE if self.retiring else self._head.connection

@@ -33,12 +33,9 @@ class Entrance:
         self._routes = Memo[tuple[str, tuple[str, ...]], Route]()
         self._runs: set[Run] = set()
         self._most_runs = model.spec.instance_count
-        self._rows = 0
         self._budget = model.queue.max_bytes
         spec = model.spec
-        first_rows = max(
-            _FIRST_ROWS, spec.instance_count, spec.batching.max_size if spec.batching else 1
-        )
+        first_rows = max(_FIRST_ROWS, spec.instance_count, spec.max_rows)
         made = [
             member.outputs[name]
             for step, member in zip(spec.steps, model.members, strict=True)
@@ -70,7 +67,8 @@ class Entrance:
             [self._guess, self._recent_row(), *(run.peak / run.rows for run in self._runs), 1]
         )
         allowed = min(int(self._budget / row), self._most_rows)
-        return max(allowed - self._rows, 0 if self._runs else 1)
+        inside = sum([run.rows for run in self._runs])
+        return max(allowed - inside, 0 if self._runs else 1)
 
     def start(self, batch: list[Request], done: Done) -> None:
         call = batch[0].call
@@ -82,7 +80,6 @@ class Entrance:
             return
         run = Run(self._model, route, batch, done, self._ended)
         self._runs.add(run)
-        self._rows += run.rows
         run.begin()
 
     async def close(self) -> None:
@@ -90,7 +87,6 @@ class Entrance:
 
     def _ended(self, run: Run) -> None:
         self._runs.remove(run)
-        self._rows -= run.rows
         if run.peak / run.rows > self._recent_row():
             self._largest_row, self._largest_at = run.peak / run.rows, monotonic()
         if run.completed:

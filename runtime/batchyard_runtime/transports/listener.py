@@ -1,0 +1,46 @@
+"""A listening socket, with the rounds that look after its connections and that close them."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+Connection = TypeVar("Connection", bound=asyncio.Protocol)
+
+SWEEP_SECONDS = 1
+_BACKLOG = 4096
+
+
+class Listener(Generic[Connection]):
+    _server: asyncio.Server
+    _sweeper: asyncio.Task[None]
+
+    def __init__(
+        self, connections: set[Connection], sweep: Callable[[Connection, float], None]
+    ) -> None:
+        """Connections keep `connections` up to date. `sweep` gets each, and the loop's time."""
+        self._connections, self._sweep = connections, sweep
+
+    async def start(self, connect: Callable[[], Connection], host: str, port: int) -> int:
+        """Returns the port, which for 0 the system chooses."""
+        loop = asyncio.get_running_loop()
+        self._server = await loop.create_server(connect, host, port, backlog=_BACKLOG)
+        self._sweeper = asyncio.create_task(self._keep_sweeping())
+        return int(self._server.sockets[0].getsockname()[1])
+
+    async def stop(self, grace: float, close: Callable[[Connection, bool], None]) -> None:
+        """Stop listening, and `close` connections until none is left. True means time is left."""
+        self._server.close()
+        self._sweeper.cancel()
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + grace
+        while self._connections:
+            for connection in list(self._connections):
+                close(connection, loop.time() < deadline)
+            await asyncio.sleep(0.005)
+
+    async def _keep_sweeping(self) -> None:
+        while True:
+            await asyncio.sleep(SWEEP_SECONDS)
+            now = asyncio.get_running_loop().time()
+            for connection in list(self._connections):
+                self._sweep(connection, now)
